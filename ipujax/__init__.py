@@ -1,0 +1,1 @@
+"""Pipeline training for JAX and Flax."""
