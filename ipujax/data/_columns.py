@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,8 +17,8 @@ LABEL_HEADERS = ("label", "sentiment", "polarity", "class", "target")
 LABEL_ADVICE = "Use 0/1, -1/1, neg/pos, negative/positive, false/true or no/yes."
 
 _LABEL_WORDS = {"neg": 0, "negative": 0, "false": 0, "no": 0, "pos": 1, "positive": 1, "true": 1, "yes": 1}
-# Not three zeros: 1,000 may be a thousand.
-_LABEL_NUMBER = re.compile(r"([+-]?[01])(?:[.,]00?)?")
+# 1, 1.0, 1,00 and 1.000e+00, but not 1,000, which may be a thousand.
+_LABEL_NUMBER = re.compile(r"([+-]?[01])(?:[.,]00?|(?:[.,]0+)?e[+-]?0+)?")
 
 
 class Columns(NamedTuple):
@@ -33,7 +34,7 @@ class Columns(NamedTuple):
 
 def label_value(cell: str) -> int | None:
     """Returns -1, 0 or 1, or None if the cell is no label."""
-    cell = cell.strip().casefold()
+    cell = unicodedata.normalize("NFKC", cell).strip().casefold()
     number = _LABEL_NUMBER.fullmatch(cell)
     return int(number[1]) if number else _LABEL_WORDS.get(cell)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -20,8 +21,9 @@ FIRST_WORD = 4  # Keras ranks words from 1 and adds 3, so id 3 never occurs.
 _FORMAT = "ipujax.data.Vocabulary"
 _VERSION = 1
 _LINE_BREAK = re.compile(r"<br\s*/?>")
-# Keras's filter is ASCII punctuation without the apostrophe.
-_PUNCTUATION = re.compile(r'[!"#$%&()*+,\-./:;<=>?@\[\\\]^_`{|}~]')
+# Keras's filter is ASCII punctuation without the apostrophe. Word processors and phones replace some of
+# it with dashes, curly quotes and an ellipsis, which must not change the ids.
+_PUNCTUATION = re.compile(r'[!"#$%&()*+,\-./:;<=>?@\[\\\]^_`{|}~\u2013\u2014\u201c\u201d\u2026]')
 
 
 class Vocabulary:
@@ -121,7 +123,8 @@ class Vocabulary:
 
 
 def _tokens(text: str) -> list[str]:
-    return _PUNCTUATION.sub(" ", _LINE_BREAK.sub(" ", text.lower())).split()
+    text = unicodedata.normalize("NFC", text).lower().replace("\u2018", "'").replace("\u2019", "'")
+    return _PUNCTUATION.sub(" ", _LINE_BREAK.sub(" ", text)).split()
 
 
 def _strings(name: str, values: Iterable[str]) -> Iterator[str]:
