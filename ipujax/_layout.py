@@ -1,0 +1,140 @@
+"""Where and when a `Trainer` computes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from ipujax._checks import flag, one_of, some_of, whole_number
+from ipujax._schedule.schedule import Schedule
+from ipujax._schedule.simulation import phase_costs
+from ipujax._schedule.tables import SCHEDULES
+from ipujax._timeline import Timeline
+
+# Tiles times the bytes on each.
+IPU_MEMORY = {"GC2": 1216 * 256 * 1024, "GC200": 1472 * 624 * 1024, "Bow": 1472 * 624 * 1024}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """A layout changes time and memory, never the trained weights.
+
+    Args:
+        replicas: Copies of the pipeline, which take the micro-batches in turn.
+        schedule: "grouped", "interleaved", "sequential", "gpipe", "1f1b" or "zero_bubble".
+        device_mapping: The device of each stage within a replica. By default stage s is on device s.
+        recompute: Stashes only each stage's inputs, and runs its forward pass again for the backward.
+        split: Places stages in spite of the model's marks: a number of stages to balance, or the weight
+            paths, such as `("blocks/2", "head")`, at which the stages after the first begin.
+        shard_optimizer_state: Splits optimizer state and EMA over the replicas too.
+        offload: Any of "optimizer" and "ema", to be kept in host memory between updates.
+        budget: Bytes per device, or "GC2", "GC200" or "Bow". A layout that needs more is refused.
+    """
+
+    replicas: int = 1
+    schedule: str = "grouped"
+    device_mapping: Sequence[int] | None = None
+    recompute: bool = False
+    split: int | Sequence[str] | None = None
+    shard_optimizer_state: bool = False
+    offload: Sequence[str] = ()
+    budget: int | str | None = None
+
+    def __post_init__(self) -> None:
+        one_of("schedule", self.schedule, SCHEDULES)
+        flag("recompute", self.recompute)
+        flag("shard_optimizer_state", self.shard_optimizer_state)
+        tidied = {
+            "replicas": whole_number("replicas", self.replicas),
+            "device_mapping": _tidy_mapping(self.device_mapping),
+            "split": _tidy_split(self.split),
+            "offload": some_of("offload target", self.offload, ("optimizer", "ema")),
+            "budget": _tidy_budget(self.budget),
+        }
+        for name, value in tidied.items():
+            object.__setattr__(self, name, value)
+        if (stages := known_stages(self)) is not None:
+            mapping_for(self, stages)
+
+    def timeline(
+        self, *, stages: int | None = None, micro_batches: int, costs: Sequence[Any] | None = None
+    ) -> Timeline:
+        """The schedule as a chart. It needs no model and no devices.
+
+        Args:
+            stages: May be left out if `device_mapping` or `split` tells it.
+            micro_batches: Over all replicas.
+            costs: For each stage, a number for all three of its parts, or the three: (forward, input
+                gradient, weight gradient). By default each part of a device's whole share costs 1.
+        """
+        if (stages := known_stages(self) if stages is None else stages) is None:
+            raise ValueError("This layout does not say how many stages there are: pass stages=.")
+        if self.split is not None and stages != known_stages(self):
+            raise ValueError(f"stages={stages}, but split={self.split!r} makes {known_stages(self)}. Leave stages out.")
+        mapping = mapping_for(self, whole_number("stages", stages))
+        schedule = Schedule(self.schedule, mapping, per_replica(self, micro_batches), recompute=self.recompute)
+        given = [1 / mapping.count(device) for device in mapping] if costs is None else list(costs)
+        parts = [list(cost) if isinstance(cost, Iterable) else [cost] * 3 for cost in given]
+        valid = all(
+            len(three) == 3 and all(isinstance(c, Real) and 0 <= float(c) < math.inf for c in three) for three in parts
+        )
+        if len(parts) != stages or not valid:
+            raise ValueError(
+                f"costs needs, for each of the {stages} stages, a number or (forward, input gradient, weight "
+                f"gradient), none negative; got {costs!r}."
+            )
+        return Timeline(schedule, phase_costs(schedule, parts))
+
+
+def known_stages(layout: Layout) -> int | None:
+    """The number of stages, where the layout alone tells it."""
+    if layout.split is not None:
+        return layout.split if isinstance(layout.split, int) else len(layout.split) + 1
+    return None if layout.device_mapping is None else len(layout.device_mapping)
+
+
+def mapping_for(layout: Layout, stages: int) -> tuple[int, ...]:
+    mapping = tuple(range(stages) if layout.device_mapping is None else layout.device_mapping)
+    if len(mapping) != stages:
+        raise ValueError(
+            f"device_mapping {list(mapping)} has {len(mapping)} entries, but there are {stages} stage(s). Give "
+            "one device for each stage. Stages come from `with ipujax.stage(i):` or Layout(split=...)."
+        )
+    return mapping
+
+
+def per_replica(layout: Layout, micro_batches: int) -> int:
+    if whole_number("micro_batches", micro_batches) % layout.replicas:
+        raise ValueError(
+            f"micro_batches={micro_batches} cannot be dealt evenly to {layout.replicas} replicas. It counts "
+            f"over all replicas, so make it a multiple of {layout.replicas}."
+        )
+    return micro_batches // layout.replicas
+
+
+def budget_bytes(layout: Layout) -> int | None:
+    return IPU_MEMORY[layout.budget] if isinstance(layout.budget, str) else layout.budget
+
+
+def _tidy_mapping(mapping: object) -> tuple[int, ...] | None:
+    if mapping is None:
+        return None
+    if isinstance(mapping, str | dict | set) or not isinstance(mapping, Iterable) or not (given := list(mapping)):
+        raise ValueError(f"device_mapping lists a device for each stage, such as [0, 1, 1, 0]; got {mapping!r}.")
+    return tuple(whole_number("A device in device_mapping", device, minimum=0) for device in given)
+
+
+def _tidy_split(split: object) -> int | tuple[str, ...] | None:
+    if split is None or isinstance(split, Integral):
+        return None if split is None else whole_number("split", split)
+    paths = tuple(split) if isinstance(split, list | tuple) else (split,)
+    if not all(isinstance(path, str) and path.strip("/") for path in paths):
+        raise ValueError(f"split is a number of stages, or weight paths such as ('blocks/2', 'head'); got {split!r}.")
+    return paths
+
+
+def _tidy_budget(budget: object) -> int | str | None:
+    if budget is None or isinstance(budget, str):
+        return None if budget is None else one_of("budget", budget, IPU_MEMORY)
+    return whole_number("budget", int(budget) if isinstance(budget, float) and budget.is_integer() else budget)

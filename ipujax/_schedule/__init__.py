@@ -1,0 +1,1 @@
+"""Which task runs where and when. Plain Python: nothing here imports JAX."""
