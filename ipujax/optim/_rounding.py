@@ -1,0 +1,23 @@
+"""Stochastic rounding to 16 bits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+HALF_TYPES = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
+
+
+def stochastic_round(x: jax.Array, dtype: Any, key: jax.Array) -> jax.Array:
+    """Rounds float32 `x` to one of its two neighbours in `dtype`, so that the mean is `x`.
+
+    Values that `dtype` holds exactly, and those that overflow it, round as usual.
+    """
+    if jnp.dtype(dtype) not in HALF_TYPES:
+        raise ValueError(f"Stochastic rounding goes to float16 or bfloat16, not {jnp.dtype(dtype)}.")
+    x = jnp.asarray(x, jnp.float32)
+    nearest = x.astype(dtype)
+    error = x - nearest.astype(jnp.float32)
+    other = jnp.nextafter(nearest, jnp.where(error > 0, jnp.inf, -jnp.inf).astype(dtype))
+    gap = other.astype(jnp.float32) - nearest.astype(jnp.float32)
+    return jnp.where(jax.random.uniform(key, x.shape, jnp.float32) < error / gap, other, nearest)

@@ -1,0 +1,24 @@
+"""Small operations on pytrees of arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def wide_type(dtype: Any) -> Any:
+    """Sums, moments and averages are kept in at least float32."""
+    return jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+
+
+def widen(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, wide_type(jnp.result_type(leaf))), tree)
+
+
+def cast_like(tree: Any, like: Any) -> Any:
+    return jax.tree.map(lambda leaf, old: jnp.asarray(leaf, jnp.result_type(old)), tree, like)
+
+
+def all_finite(tree: Any) -> jax.Array:
+    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)]
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in floats], bool).all()
