@@ -1,0 +1,1 @@
+"""Traces a loss once, cuts it into stages and rewrites operations. The only code that touches jaxprs."""

@@ -1,0 +1,168 @@
+"""Decides in which stage each equation runs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jax.extend.core import JaxprEqn, Var
+
+from ipujax._graph.program import descendants, is_named, needed_for, nested, shape_of, variables
+from ipujax._graph.source import source_line
+from ipujax._graph.traced import Role, Traced
+from ipujax._marks import CHECKPOINT, STAGE_ENTRY, STAGE_SCOPE
+
+_SCOPE = re.compile(rf"{STAGE_SCOPE}(\d+)")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Attributes:
+    equations: Those that matter, in order.
+    stages: Each one's stage. None floats: it runs in every stage that uses its result.
+    """
+
+    equations: list[JaxprEqn]
+    stages: list[int | None]
+    count: int
+
+
+def live_equations(traced: Traced) -> tuple[list[JaxprEqn], list[bool]]:
+    """The equations that matter, and whether each floats.
+
+    Work on weights alone floats, or weights would turn into messages. So does work on random state
+    alone, which every stage can repeat exactly.
+    """
+    outputs = [*traced.program.outputs, *traced.writes.values()]
+    equations = needed_for(traced.program.equations, outputs, effects=True)
+    for equation in equations:
+        _refuse_nested(equation, CHECKPOINT, "ipujax.checkpoint", "use ipujax.scan(..., checkpoints=k)")
+    effectful = [var for equation in equations if equation.effects for var in equation.outvars]
+    data = descendants(equations, [*traced.with_role(Role.BATCH, Role.RUNNING), *effectful])
+    weights = descendants(equations, traced.with_role(Role.WEIGHT, Role.FROZEN))
+    clocks = descendants(equations, traced.with_role(Role.CLOCK))
+    anchored = data | (weights & clocks)
+    return equations, [not e.effects and anchored.isdisjoint(e.outvars) for e in equations]
+
+
+def place_by_marks(traced: Traced) -> Placement:
+    marks: dict[int, int | None] = {}
+    before: dict[int, int] = {}
+    current = 0
+    for equation in traced.program.equations:
+        _refuse_nested(equation, STAGE_ENTRY, "ipujax.stage", "write the layers as a Python loop")
+        found = _SCOPE.findall(str(equation.source_info.name_stack))
+        current = int(found[-1]) if found else current
+        marks[id(equation)], before[id(equation)] = current if found else None, current
+    equations, floats = live_equations(traced)
+    stages = _resolve(equations, floats, [marks[id(e)] for e in equations], [before[id(e)] for e in equations])
+    present = {stage for stage in [*marks.values(), *stages] if stage is not None} or {0}
+    missing = sorted(set(range(max(present))) - present)
+    if missing and traced.training:
+        raise ValueError(
+            f"There is a gap in the stage numbers: the model has stages {sorted(present)} but no stage "
+            f"{missing[0]}. Number the stages 0, 1, 2, ... and choose devices with Layout(device_mapping=...)."
+        )
+    return settle(traced, equations, stages, max(present) + 1)
+
+
+def settle(traced: Traced, equations: list[JaxprEqn], stages: Sequence[int | None], count: int) -> Placement:
+    """Moves the operations that are better done elsewhere than where they were written."""
+    stages = list(stages)
+    _anchor_penalties(traced, equations, stages)
+    _delay_bookkeeping(traced, equations, stages)
+    return Placement(equations, stages, count)
+
+
+def _refuse_nested(equation: JaxprEqn, name: str, mark: str, remedy: str) -> None:
+    for inner in nested(equation):
+        if is_named(inner, name):
+            raise ValueError(
+                f"{mark} at {source_line(inner)} is inside a {equation.primitive.name.rstrip('2')}, which "
+                f"runs as one operation and cannot be cut. Move the mark outside it, or {remedy}."
+            )
+
+
+def _readers(equations: list[JaxprEqn]) -> list[list[int]]:
+    maker = {var: index for index, equation in enumerate(equations) for var in equation.outvars}
+    readers: list[list[int]] = [[] for _ in equations]
+    for index, equation in enumerate(equations):
+        for var in variables(equation.invars):
+            if var in maker:
+                readers[maker[var]].append(index)
+    return readers
+
+
+def _resolve(
+    equations: list[JaxprEqn], floats: list[bool], marks: list[int | None], before: list[int]
+) -> list[int | None]:
+    """Marked equations keep their stage. Others take the one before, as far as their data allows."""
+    readers = _readers(equations)
+    latest = [max(before, default=0)] * len(equations)
+    for index in reversed(range(len(equations))):
+        mark = marks[index]
+        bounds = [latest[reader] for reader in readers[index]] if mark is None else [mark]
+        latest[index] = min(bounds, default=latest[index])
+    stages: list[int | None] = []
+    made_in: dict[Var, tuple[int, JaxprEqn]] = {}
+    for index, equation in enumerate(equations):
+        if floats[index]:
+            stages.append(None)
+            continue
+        sources = [made_in[var] for var in variables(equation.invars) if var in made_in]
+        earliest, maker = max(sources, key=lambda source: source[0], default=(0, equation))
+        mark = marks[index]
+        if mark is not None and earliest > mark:
+            raise ValueError(
+                f"A value flows to an earlier stage: stage {earliest} makes it at {source_line(maker)}, and "
+                f"stage {mark} uses it at {source_line(equation)}. Number the stages in the order the data "
+                "passes through them; to return to a device, repeat it in Layout(device_mapping=...)."
+            )
+        stage = max(earliest, min(before[index], latest[index]))
+        stages.append(stage)
+        made_in |= dict.fromkeys(equation.outvars, (stage, equation))
+    return stages
+
+
+def _anchor_penalties(traced: Traced, equations: list[JaxprEqn], stages: list[int | None]) -> None:
+    """Reduces a weight to a scalar where the weight already is, so an L2 term does not fetch them all."""
+    weights_of = {var: {var} for var in traced.with_role(Role.WEIGHT, Role.FROZEN)}
+    homes: dict[Var, set[int]] = defaultdict(set)
+    penalties = {}
+    for index, (equation, stage) in enumerate(zip(equations, stages, strict=True)):
+        weights = set().union(*(weights_of.get(var, ()) for var in variables(equation.invars)))
+        if stage is not None:
+            for weight in weights:
+                homes[weight].add(stage)
+        elif weights and reduces_to_scalar(equation):
+            penalties[index] = weights
+        else:
+            weights_of |= dict.fromkeys(equation.outvars, weights)
+    readers = _readers(equations)
+    first_use = [float("inf")] * len(equations)
+    for index in reversed(range(len(equations))):
+        stage = stages[index]
+        if stage is None:
+            first_use[index] = min((first_use[reader] for reader in readers[index]), default=float("inf"))
+            shared = set.intersection(*(homes[w] for w in penalties[index])) if index in penalties else set()
+            if shared and min(shared) <= first_use[index]:
+                stage = stages[index] = min(shared)
+        if stage is not None:
+            first_use[index] = stage
+
+
+def reduces_to_scalar(equation: JaxprEqn) -> bool:
+    inputs, outputs = ([shape_of(atom).size for atom in atoms] for atoms in (equation.invars, equation.outvars))
+    return outputs == [1] and max(inputs) > 1
+
+
+def _delay_bookkeeping(traced: Traced, equations: list[JaxprEqn], stages: list[int | None]) -> None:
+    """Gathers a running statistic's updates in one stage, so that stages can share a BatchNorm."""
+    from_state = descendants(equations, traced.with_role(Role.RUNNING))
+    visible = {id(equation) for equation in needed_for(equations, traced.program.outputs, effects=True)}
+    written = set(variables(traced.writes.values()))
+    readers = _readers(equations)
+    for index, equation in reversed(list(enumerate(equations))):
+        hidden = id(equation) not in visible and written.isdisjoint(equation.outvars)
+        if hidden and not from_state.isdisjoint(equation.outvars):
+            stages[index] = min(stages[reader] or 0 for reader in readers[index])

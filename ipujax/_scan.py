@@ -1,0 +1,82 @@
+"""Scans that keep only a few carries for the backward pass (Chen et al., arXiv 1604.06174)."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ipujax._checks import whole_number
+from ipujax._marks import SEGMENTS_SCOPE
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    *,
+    checkpoints: int = 0,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """`jax.lax.scan`, with the backward pass rebuilding one of `checkpoints + 1` segments at a time.
+
+    Args:
+        f, init, xs, length, reverse: As for `jax.lax.scan`.
+        checkpoints: Carries kept between segments. With 0 nothing is rebuilt. Segments differ in
+            length by at most one step, and are never shorter than one step.
+
+    Returns:
+        The last carry and the stacked outputs.
+    """
+    lengths = {jnp.shape(leaf)[0] if jnp.ndim(leaf) else None for leaf in jax.tree.leaves(xs)}
+    if length is not None:
+        lengths.add(length)
+    steps = lengths.pop() if len(lengths) == 1 else None
+    if steps is None:
+        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(xs)]
+        raise ValueError(
+            f"scan needs one length, but got xs of shapes {shapes} and length={length}. Give every "
+            "leaf of xs the same leading axis, or pass length= when there are no xs."
+        )
+
+    def segment(carry: Any, inputs: Any, count: int) -> tuple[Any, Any]:
+        return jax.lax.scan(f, carry, inputs, length=count, reverse=reverse)
+
+    return scan_segments(segment, init, xs, steps, checkpoints, reverse)
+
+
+def scan_segments(
+    segment: Callable[[Any, Any, int], tuple[Any, Any]],
+    carry: Any,
+    xs: Any,
+    steps: int,
+    checkpoints: int,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Threads `carry` through `segment(carry, slice_of_xs, its_length)` and joins the outputs."""
+    segments = min(whole_number("checkpoints", checkpoints, minimum=0) + 1, steps)
+    if segments <= 1:
+        return segment(carry, xs, steps)
+
+    def run(carry: Any, start: int, count: int, size: int) -> tuple[Any, Any]:
+        # Only as the body of a scan does jax.checkpoint reliably lower XLA's memory.
+        body = jax.checkpoint(lambda carry, inputs: segment(carry, inputs, size), prevent_cse=False)
+        inputs = jax.tree.map(lambda x: x[start : start + count * size].reshape(count, size, *x.shape[1:]), xs)
+        carry, ys = jax.lax.scan(body, carry, inputs, length=count, reverse=reverse)
+        return carry, jax.tree.map(lambda y: y.reshape(count * size, *y.shape[2:]), ys)
+
+    size, longer = divmod(steps, segments)
+    with jax.named_scope(SEGMENTS_SCOPE):
+        if not longer:
+            return run(carry, 0, segments, size)
+        head = partial(run, start=0, count=longer, size=size + 1)
+        tail = partial(run, start=longer * (size + 1), count=segments - longer, size=size)
+        if reverse:
+            carry, late = tail(carry)
+            carry, early = head(carry)
+        else:
+            carry, early = head(carry)
+            carry, late = tail(carry)
+    return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late)
