@@ -1,0 +1,1 @@
+"""Runs a schedule over a (replica, stage) mesh."""
