@@ -1,0 +1,1 @@
+"""Counts memory and time, and chooses cuts and layouts."""
