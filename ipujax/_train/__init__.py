@@ -1,0 +1,1 @@
+"""The `Trainer`, its loops and its checkpoints."""

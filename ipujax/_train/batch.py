@@ -1,0 +1,107 @@
+"""Batches from any source, as checked lists of arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ipujax._engine.mesh import put
+
+
+class Batch(NamedTuple):
+    tree: Any
+    leaves: list[Any]
+
+    @property
+    def rows(self) -> int:
+        return self.leaves[0].shape[0]
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        return self.tree, *((leaf.shape, leaf.dtype) for leaf in self.leaves)
+
+    def take(self, rows: Any) -> "Batch":
+        return Batch(self.tree, [leaf[rows] for leaf in self.leaves])
+
+    def copy(self) -> "Batch":
+        """Safe from a source that refills its arrays while a device still has to read them."""
+        return Batch(self.tree, [np.array(x, order="C") if isinstance(x, np.ndarray) else x for x in self.leaves])
+
+    def micro_shapes(self, micro_batches: int) -> list[jax.ShapeDtypeStruct]:
+        if self.rows % micro_batches:
+            below = self.rows - self.rows % micro_batches
+            sizes = f"{below} or {below + micro_batches}" if below else micro_batches
+            raise ValueError(
+                f"A batch of {self.rows} rows does not divide into {micro_batches} micro-batches. "
+                f"Use {sizes} rows, or change micro_batches."
+            )
+        return [jax.ShapeDtypeStruct((self.rows // micro_batches, *x.shape[1:]), x.dtype) for x in self.leaves]
+
+
+def as_batch(batch: Any, *, shapes_allowed: bool = False, empty_allowed: bool = False) -> Batch:
+    tree: Any
+    leaves, tree = jax.tree.flatten_with_path(batch)
+    if any(isinstance(leaf, Mapping) for _, leaf in leaves):
+        plain = [dict(leaf) if isinstance(leaf, Mapping) else leaf for _, leaf in leaves]
+        return as_batch(tree.unflatten(plain), shapes_allowed=shapes_allowed, empty_allowed=empty_allowed)
+    if not leaves:
+        raise ValueError("The batch has no arrays. Give an array, or a tuple or dict of them, with rows first.")
+    arrays = [_as_array(leaf, path, shapes_allowed) for path, leaf in leaves]
+    for (path, _), array in zip(leaves, arrays, strict=True):
+        if array.shape[0] != arrays[0].shape[0]:
+            raise ValueError(
+                f"The batch's leaves have different lengths: {_name(leaves[0][0])} has {arrays[0].shape[0]} rows "
+                f"and {_name(path)} has {array.shape[0]}. Every leaf needs one row for each sample; let loss_fn "
+                "close over anything else."
+            )
+    if not arrays[0].shape[0] and not empty_allowed:
+        raise ValueError("The batch has no rows. Give it at least one for each micro-batch.")
+    return Batch(tree, arrays)
+
+
+def _name(path: Any) -> str:
+    return f"batch{jax.tree_util.keystr(path)}"
+
+
+def _as_array(leaf: Any, path: Any, shapes_allowed: bool) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct) and shapes_allowed:
+        leaf = jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
+    elif not isinstance(leaf, jax.Array):
+        if hasattr(leaf, "detach"):  # a PyTorch tensor; NumPy cannot take its bfloat16 directly
+            leaf = leaf.detach().cpu()
+            leaf = leaf.float().numpy().astype(jax.numpy.bfloat16) if "bfloat16" in str(leaf.dtype) else leaf
+        array = np.asarray(leaf) if hasattr(leaf, "__array__") else None
+        if array is None or array.dtype.kind in "OSUTMm" or array.dtype.names:
+            found = type(leaf).__name__ if array is None else f"array of {array.dtype}"
+            raise TypeError(
+                f"{_name(path)} is no numeric array ({found}). Convert it with np.asarray, or leave it out."
+            )
+        leaf = _narrowed(array, path)
+    if not leaf.shape:
+        raise ValueError(
+            f"{_name(path)} is a scalar, but every leaf needs one row for each sample. Repeat it for each row, "
+            "or let loss_fn close over it."
+        )
+    return leaf
+
+
+def _narrowed(array: np.ndarray, path: Any) -> np.ndarray:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    narrow = array.astype(dtype, copy=False)
+    if narrow is not array and array.dtype.kind in "iu" and (narrow != array).any():
+        raise ValueError(
+            f"{_name(path)} has values that do not fit {dtype}, which JAX uses for {array.dtype}. Map them to a "
+            "smaller range, or enable jax_enable_x64."
+        )
+    return narrow
+
+
+def to_devices(batches: Sequence[Batch], shapes: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
+    placed = []
+    for shape, leaves in zip(shapes, zip(*(batch.leaves for batch in batches), strict=True), strict=True):
+        stack = np.stack if all(isinstance(leaf, np.ndarray) for leaf in leaves) else jax.numpy.stack
+        array = (leaves[0] if len(leaves) == 1 else stack(leaves)).reshape(shape.shape)
+        local = shape.sharding.is_fully_addressable
+        placed.append(jax.device_put(array, shape.sharding) if local else put(array, shape.sharding))
+    return placed

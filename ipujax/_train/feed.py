@@ -1,0 +1,164 @@
+"""Turns any iterable into epochs of checked batches, read ahead on a thread."""
+
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+from ipujax._train.batch import Batch, as_batch
+from ipujax._train.position import Cursor, Position
+from ipujax.data import Batches
+
+_END: Any = object()
+
+
+class Item(NamedTuple):
+    batch: Batch
+    cursor: Cursor
+
+
+def is_one_batch(data: Any) -> bool:
+    leaves = data if isinstance(data, tuple) and data else [data]
+    return isinstance(data, Mapping) or all(hasattr(leaf, "shape") for leaf in leaves)
+
+
+def check_source(data: Any, name: str) -> None:
+    if is_one_batch(data) or isinstance(data, str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise TypeError(
+            f"{name} must be an iterable of batches, but is a {type(data).__name__}. Wrap arrays in "
+            "ipujax.data.Batches(arrays, batch_size), or put ready batches in a list."
+        )
+
+
+class Feed:
+    """One source, carrying on from a position.
+
+    Attributes:
+        dropped: Rows left out of each batch that did not divide, for the caller to report and clear.
+        cursor: How far the source has been read, which may be ahead of training.
+    """
+
+    def __init__(self, data: Any, position: Position, updates_per_epoch: int | None, micro_batches: int) -> None:
+        self.data, self.updates_per_epoch, self._micro_batches = data, updates_per_epoch, micro_batches
+        self.dropped: deque[tuple[int, int]] = deque()
+        self._ahead: deque[Future[Any]] = deque()
+        self._offered: deque[Item] = deque()
+        self._epoch: Iterator[Item] | None = None
+        self._iterator: Any = None
+        self.cursor = position.cursor
+        midway = self.cursor.taken > 0
+        if position.updates_per_epoch != updates_per_epoch and position.restored and position.updates_in_epoch:
+            raise ValueError(
+                f"The checkpoint is in the middle of an epoch of updates_per_epoch={position.updates_per_epoch}, "
+                f"but this fit has {updates_per_epoch}. Use the same value, or restore with weights_only=True."
+            )
+        if position.updates_per_epoch != updates_per_epoch or not self._seek(position.restored):
+            self._iterator = None
+            self.cursor = position.cursor = Cursor(self.cursor.passes + midway if isinstance(data, Batches) else 0)
+            position.begin_epoch()
+        position.updates_per_epoch, position.restored = updates_per_epoch, False
+
+    def _open(self) -> Any:
+        return self.data.epoch(self.cursor.passes) if isinstance(self.data, Batches) else iter(self.data)
+
+    def _seek(self, restored: bool) -> bool:
+        """Moves the source to the cursor. False if the cursor is about other data."""
+        if not restored and not isinstance(self.data, Batches):
+            return False
+        passes, taken, state = self.cursor
+        self._iterator = self._open()
+        if hasattr(self._iterator, "set_state") and (state is not None or not taken):
+            try:
+                if state is not None:
+                    self._iterator.set_state(state)
+            except (ValueError, TypeError, KeyError) as error:
+                if not restored:
+                    return False
+                raise ValueError(
+                    f"The checkpoint's data position does not suit this data: {error} To train on other data, "
+                    "restore with weights_only=True and use a new checkpoint_dir."
+                ) from error
+            return True
+        if not restored:
+            return False
+        if passes or taken:
+            warnings.warn(
+                f"This {type(self.data).__name__} cannot save its position, so it is skipped forward to batch {taken} "
+                f"of pass {passes + 1}. The run is exact only if it yields the same batches at every start.",
+                stacklevel=2,
+            )
+        # Earlier passes are read too, since they may have advanced a seeded shuffle.
+        for _ in range(0 if self._iterator is self.data or isinstance(self.data, Batches) else passes):
+            deque(self._iterator, maxlen=0)
+            self._iterator = self._open()
+        if any(next(self._iterator, _END) is _END for _ in range(taken)):
+            raise ValueError(
+                f"The checkpoint was taken after {taken} batches, but the data has fewer. Pass the same data."
+            )
+        return True
+
+    def epoch(self, done: int, ahead: int) -> Generator[Item, None, None]:
+        """The rest of an epoch that has made `done` updates. Items not yet consumed are yielded again."""
+        if self._epoch is None:
+            self._epoch = self._read_epoch(done)
+        yield from list(self._offered)
+        wait(self._ahead)
+        reader = ThreadPoolExecutor(1, thread_name_prefix="ipujax-prefetch")
+        try:
+            while True:
+                while ahead and len(self._ahead) <= ahead:
+                    self._ahead.append(reader.submit(next, self._epoch, _END))
+                item = self._ahead[0].result() if self._ahead else next(self._epoch, _END)
+                if item is _END:
+                    self._ahead.clear()
+                    return
+                if self._ahead:
+                    self._ahead.popleft()
+                self._offered.append(item)
+                yield item
+        finally:
+            reader.shutdown(wait=False)
+
+    def end_epoch(self) -> Cursor:
+        self._epoch = None
+        return self.cursor
+
+    def consume(self) -> Item:
+        return self._offered.popleft()
+
+    def _read_epoch(self, done: int) -> Iterator[Item]:
+        useful = self.cursor.taken > 0  # whether this pass has given an update
+        while self.updates_per_epoch is None or done < self.updates_per_epoch:
+            if self._iterator is None:
+                self._iterator = self._open()
+            raw = next(self._iterator, _END)
+            if raw is _END:
+                if not useful:
+                    raise ValueError(self._why_empty(done))
+                self._iterator, self.cursor, useful = None, Cursor(self.cursor.passes + 1), False
+                if self.updates_per_epoch is None:
+                    return
+                continue
+            state = self._iterator.get_state() if hasattr(self._iterator, "get_state") else None
+            self.cursor = Cursor(self.cursor.passes, self.cursor.taken + 1, state)
+            batch = as_batch(raw, empty_allowed=True)
+            if extra := batch.rows % self._micro_batches:
+                self.dropped.append((extra, batch.rows))
+            if batch.rows > extra:
+                useful, done = True, done + 1
+                yield Item(batch.take(slice(batch.rows - extra)).copy(), self.cursor)
+
+    def _why_empty(self, done: int) -> str:
+        if self.cursor.taken:
+            return (
+                f"No batch of the data has the {self._micro_batches} rows that micro_batches={self._micro_batches} "
+                "needs. A batch holds the rows of a whole update: raise its size."
+            )
+        if not self.cursor.passes:
+            return "The data yields no batches. If it is a generator, it may have been used up already."
+        return (
+            f"The data ran dry, {done} update(s) into an epoch: a generator can be read only once. Pass something "
+            "that can be iterated again, such as ipujax.data.Batches or a list, or an endless generator with "
+            "updates_per_epoch=."
+        )

@@ -1,0 +1,281 @@
+"""The training loop."""
+
+import math
+import signal
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from types import GeneratorType
+from typing import Any
+
+import jax
+import numpy as np
+
+from ipujax._checks import whole_number
+from ipujax._engine.update import Report
+from ipujax._hosts import is_first, largest, say
+from ipujax._train import checkpoint
+from ipujax._train.core import Core
+from ipujax._train.feed import Feed, Item, check_source
+from ipujax._train.history import History
+from ipujax._train.inference import evaluate, finite_batches
+from ipujax._train.position import as_logged
+from ipujax._train.progress import Reporter
+from ipujax._train.signals import held_back
+from ipujax.data import Batches
+from ipujax.optim import DynamicScale
+
+_HOOKS = ("on_start", "on_update", "on_epoch", "on_end")
+_STOPPING = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `Trainer.fit`."""
+
+    data: Any
+    epochs: int
+    updates_per_epoch: int | None
+    max_updates: int | None
+    updates_per_execution: int
+    prefetch: int
+    validation: Any
+    checkpoint_dir: Path | None
+    checkpoint_every: int | None
+    keep_checkpoints: int | None
+    callbacks: Sequence[Any]
+    progress: bool
+
+    def __post_init__(self) -> None:
+        whole_number("prefetch", self.prefetch, minimum=0)
+        whole_number("epochs", self.epochs)
+        whole_number("updates_per_execution", self.updates_per_execution)
+        for name in ("updates_per_epoch", "max_updates", "checkpoint_every", "keep_checkpoints"):
+            if (value := getattr(self, name)) is not None:
+                whole_number(name, value)
+        if self.checkpoint_dir is None and (self.checkpoint_every or self.keep_checkpoints):
+            raise ValueError("checkpoint_every and keep_checkpoints need somewhere to save: pass checkpoint_dir= too.")
+        check_source(self.data, "data")
+        if isinstance(self.data, Batches) and self.data.repeat and self.updates_per_epoch is None:
+            raise ValueError("These Batches repeat for ever, so say how long an epoch is with updates_per_epoch=.")
+        if self.validation is not None:
+            finite_batches(self.validation, "validation")
+            if isinstance(self.validation, GeneratorType) and self.epochs > 1:
+                raise ValueError("validation is a generator, which would run dry after one epoch. Make it a list.")
+        for callback in self.callbacks:
+            if not any(hasattr(callback, hook) for hook in _HOOKS) or isinstance(callback, type):
+                raise TypeError(
+                    f"A callback is an object with some of the methods {', '.join(_HOOKS)}; got {callback!r}."
+                )
+
+
+class Fit:
+    def __init__(self, trainer: Any, core: Core, options: Options) -> None:
+        self.trainer, self.core, self.options = trainer, core, options
+        self._length = options.updates_per_epoch or _count_updates(options.data, core.rule.micro_batches)
+        self._last_epoch = self._resume()
+        self._updates = self._saved_at = core.updates
+        self._unsaved = self._stop = self._told_of_floor = False
+        self._signals: list[int] = []
+        self._history = History(self._updates)
+        self._reporter = Reporter(self._last_epoch, self._length, options.progress and is_first())
+        feed, core.feed = core.feed, None  # put back only if this fit ends cleanly
+        if not (feed and feed.data is options.data and feed.updates_per_epoch == options.updates_per_epoch):
+            feed = Feed(options.data, core.position, options.updates_per_epoch, core.rule.micro_batches)
+        self._feed: Feed = feed
+
+    def _resume(self) -> int:
+        """Restores a checkpoint that is ahead of the trainer. Returns the epoch to stop after."""
+        core, directory = self.core, self.options.checkpoint_dir
+        if directory is None:
+            core.position.first_epoch = core.position.epochs
+        first, last = core.position.first_epoch, core.position.first_epoch + self.options.epochs
+        if directory is not None:
+            directory.mkdir(parents=True, exist_ok=True)
+            found = checkpoint.checkpoints_in(directory)
+            if largest(newest := max(found, default=0)) > core.updates:
+                if largest(-newest) != -largest(newest):
+                    raise ValueError(f"The processes see different checkpoints in {directory}. Use a shared folder.")
+                checkpoint.restore(core, found[newest])
+                core.position.first_epoch = first
+                epochs = max(last - core.position.epochs, 0)
+                left = f"{epochs} epoch(s)"
+                if self._length:
+                    updates = epochs * self._length - core.position.updates_in_epoch
+                    left = f"{max(min(updates, (self.options.max_updates or math.inf) - core.updates), 0)} update(s)"
+                say(f"Resuming from {found[newest]} at update {core.updates}; {left} left.")
+        core.resident.require_values()
+        return last
+
+    def run(self) -> History:
+        with ExitStack() as cleanup:
+            if self.options.checkpoint_dir is not None:
+                self._signals = cleanup.enter_context(held_back(*_STOPPING, patience=1))
+            for callback in self.options.callbacks:
+                getattr(callback, "on_start", lambda _: None)(self.trainer)
+                cleanup.callback(getattr(callback, "on_end", lambda _: None), self.trainer)
+            cleanup.callback(self._reporter.close)
+            try:
+                while self.core.position.epochs < self._last_epoch and not self._should_stop():
+                    self._epoch()
+            except BaseException:
+                # Other processes may be anywhere, and saving needs them all.
+                if jax.process_count() == 1 and self.options.checkpoint_dir and self.core.is_finite():
+                    self._save()
+                raise
+            self._save()
+            if not self._signals:
+                self.core.position.first_epoch = min(self._last_epoch, self.core.position.epochs)
+            elif self.options.checkpoint_dir:
+                say(f"Interrupted at update {self._updates}; run again to resume from {self.options.checkpoint_dir}.")
+        return self._history
+
+    def _should_stop(self) -> bool:
+        if self.options.checkpoint_dir is not None and (number := largest(max(self._signals, default=0))):
+            self._signals[:] = [number]
+            return True
+        return self._stop or self._updates_left() <= 0
+
+    def _updates_left(self) -> float:
+        return (self.options.max_updates or math.inf) - self._updates
+
+    def _epoch(self) -> None:
+        core, options, position = self.core, self.options, self.core.position
+        size = min(options.updates_per_execution, self._length or options.updates_per_execution)
+        with closing(self._feed.epoch(position.updates_in_epoch, options.prefetch * size)) as items:
+            for group in _groups(items, size, self._updates_left):
+                # Stopping only once more data is known to exist lets a finished epoch end properly.
+                if self._should_stop():
+                    core.feed = self._feed
+                    return
+                if self._updates - self._saved_at >= (options.checkpoint_every or 1000):
+                    self._save()
+                self._train(group)
+        self._report_dropped_rows()
+        if not core.is_finite():
+            raise self._diverged("a weight or running statistic")
+        logs = {"loss": float("nan")} | position.means.result()  # NaN if every update was skipped
+        if options.validation is not None:
+            logs |= {f"val_{k}": v for k, v in evaluate(core, options.validation, False, "validation").items()}
+        with held_back(*_STOPPING):
+            done, position.cursor = position.updates_in_epoch, self._feed.end_epoch()
+            position.epochs += 1
+            position.begin_epoch()
+            self._unsaved = True
+        self._history._add_epoch(position.epochs, self._updates, logs)
+        self._reporter.end_epoch(position.epochs, done, logs)
+        self._call("on_epoch", position.epochs, logs)
+        self._save()
+        core.feed = self._feed if position.epochs == self._last_epoch or self._should_stop() else None
+
+    def _train(self, group: list[Item]) -> None:
+        core, position = self.core, self.core.position
+        self._report_dropped_rows()
+        core.prepare(group[0].batch, len(group))  # compiles, while Ctrl-C still works
+        all_logs, start = [], time.perf_counter()
+        with held_back(*_STOPPING):  # weights and position must move together
+            for item, report in zip(group, core.train([item.batch for item in group]), strict=True):
+                self._updates, self._unsaved = self._updates + 1, True
+                position.cursor = self._feed.consume().cursor
+                position.updates_in_epoch += 1
+                all_logs.append(self._record(report, item.batch.rows))
+        self._history._seconds.append((time.perf_counter() - start) / len(group))
+        for update, logs in enumerate(all_logs, self._updates - len(group) + 1):
+            self._check(update, logs)
+            self._call("on_update", update, logs)
+        self._reporter.advance(len(group), position.epochs + 1, position.updates_in_epoch, position.means)
+
+    def _record(self, report: Report, rows: int) -> dict[str, Any]:
+        logs = {name: as_logged(value) for name, value in report.figures.items() if name != "micro_losses"}
+        self._history._add_update(logs)
+        if np.isfinite(logs["loss"]) or not logs.get("skipped"):
+            for name, count in report.counts.items():
+                self.core.position.means.add(name, logs[name], rows if count is None else count)
+        return logs
+
+    def _check(self, update: int, logs: dict[str, Any]) -> None:
+        if logs.get("skipped"):
+            rule = self.core.rule.loss_scale
+            if (
+                isinstance(rule, DynamicScale)
+                and logs["loss_scale"] <= np.float32(rule.minimum)
+                and not self._told_of_floor
+            ):
+                self._told_of_floor = True
+                warnings.warn(
+                    f"Update {update} was skipped, and the loss scale is at its minimum of {logs['loss_scale']:g}. If "
+                    "skips go on, nothing is learnt: check the data for NaN, or lower DynamicScale(minimum=...).",
+                    stacklevel=2,
+                )
+        elif not np.isfinite(logs["loss"]):
+            raise self._diverged("the loss", update)
+        elif not np.isfinite(logs["grad_norm"]) and not self.core.is_finite():
+            raise self._diverged("a weight", update)
+
+    def _diverged(self, what: str, update: int | None = None) -> FloatingPointError:
+        self._unsaved = False
+        kept = " The checkpoints are from before this." if self.options.checkpoint_dir else ""
+        when = f"at update {update}" if update else f"by update {self._updates}"
+        return FloatingPointError(
+            f"Training stopped: {what} is not finite (NaN or inf) {when}.{kept} "
+            "Check the data, lower the learning rate, or in float16 use Precision(loss_scale=optim.DynamicScale()). "
+            "Precision(traps=('invalid', 'overflow', 'divide')) names the operation."
+        )
+
+    def _report_dropped_rows(self) -> None:
+        while self._feed.dropped:
+            dropped, rows = self._feed.dropped.popleft()
+            if not self._history.dropped_rows:
+                warnings.warn(
+                    f"A batch of {rows} rows does not divide into {self.core.rule.micro_batches} micro-batches, so "
+                    f"training drops {dropped} row(s) of it. This is said once; history.dropped_rows has the total.",
+                    stacklevel=2,
+                )
+            self._history.dropped_rows += dropped
+
+    def _call(self, hook: str, count: int, logs: dict[str, Any]) -> None:
+        for callback in self.options.callbacks:
+            if hasattr(callback, hook) and getattr(callback, hook)(self.trainer, count, dict(logs)):
+                self._stop = True
+
+    def _save(self) -> None:
+        if self.options.checkpoint_dir is None or not self._unsaved:
+            return
+        if not self.core.is_finite():
+            raise self._diverged("a weight or running statistic")
+        self._unsaved, self._saved_at = False, self._updates
+        with held_back(*_STOPPING):
+            checkpoint.save_numbered(self.core, self.options.checkpoint_dir, self.options.keep_checkpoints or 3)
+
+
+def _count_updates(data: Any, micro_batches: int) -> int | None:
+    if isinstance(data, Batches):
+        return len(data) - (0 < data.rows % data.batch_size < micro_batches)
+    try:
+        return len(data)
+    except TypeError:
+        return None
+
+
+def _groups(items: Iterator[Item], size: int, left: Callable[[], float]) -> Iterator[list[Item]]:
+    """Runs of `size` batches of one shape. Other batches come singly, so that a shape has two programs at most."""
+    group: list[Item] = []
+    try:
+        for item in items:
+            if group and item.batch.signature != group[0].batch.signature:
+                yield from ([single] for single in group)
+                group = []
+            group.append(item)
+            if left() < size:
+                yield from ([single] for single in group)
+                group = []
+            elif len(group) == size:
+                yield group
+                group = []
+    except Exception:  # the batches before a bad one still count, as they would one at a time
+        yield from ([single] for single in group)
+        raise
+    yield from ([single] for single in group)

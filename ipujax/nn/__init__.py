@@ -1,0 +1,5 @@
+"""Layers."""
+
+from ipujax.nn._lstm import LSTM
+
+__all__ = ["LSTM"]
