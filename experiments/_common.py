@@ -1,0 +1,127 @@
+"""The options, output and error handling that all experiments share."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import pooch
+
+import ipujax
+
+LAYOUT_OPTIONS = ("replicas", "schedule", "device_mapping", "split", "recompute", "shard_optimizer_state", "offload")
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}, got {text}")
+        return int(text)
+
+    return whole_number
+
+
+def devices(text: str) -> list[int]:
+    return [int(part) for part in text.strip("[]").split(",")]
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _split(text: str) -> int | list[str]:
+    return int(text) if text.isdigit() else _names(text)
+
+
+def _budget(text: str) -> float | str:
+    return float(text) if text[:1].isdigit() else text
+
+
+def make_parser(
+    name: str, summary: str | None, micro_batches: int | None, epochs: int | None = None
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"python -m experiments.{name}", description=summary, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument_group("every experiment").add_argument
+    add("--seed", type=at_least(0), default=0, help="for whatever is random: weights, dropout, data order")
+    add("--updates", type=at_least(1), metavar="N", help="train for exactly N updates")
+    add("--micro-batches", type=at_least(1), default=micro_batches, metavar="N", help="per update, over all replicas")
+    add("--plan", action="store_true", help="print stages, memory and timeline instead of training")
+    add("--json", type=Path, metavar="FILE", help="write losses, seconds_per_update, peak_bytes and more")
+    if epochs is not None:
+        parser.add_argument("--epochs", type=at_least(1), help=f"default: {epochs}")
+        parser.set_defaults(default_epochs=epochs)
+    add = parser.add_argument_group("layout: changes time and memory, never the weights").add_argument
+    add("--replicas", type=at_least(1), metavar="N")
+    add("--schedule", help="grouped, interleaved, sequential, gpipe, 1f1b or zero_bubble")
+    add("--device-mapping", type=devices, metavar="0,1", help="the device of each stage")
+    add("--split", type=_split, metavar="N|PATH,PATH", help="a number of stages, or the weights that begin them")
+    add("--recompute", action="store_true", default=None, help="stash only stage inputs")
+    add("--shard-optimizer-state", action="store_true", default=None, help="split it over the replicas")
+    add("--offload", type=_names, metavar="optimizer,ema", help="keep these in host memory")
+    add("--budget", type=_budget, metavar="BYTES|GC2|GC200|Bow", help="refuse a layout that needs more per device")
+    return parser
+
+
+def choose_layout(args: argparse.Namespace, default: ipujax.Layout, stages: int) -> ipujax.Layout:
+    """The experiment's layout with the given options, and enough devices for it."""
+    given = {name: value for name in (*LAYOUT_OPTIONS, "budget") if (value := getattr(args, name)) is not None}
+    if args.split is not None:
+        stages = args.split if isinstance(args.split, int) else len(args.split) + 1
+        given.setdefault("device_mapping", None)
+    layout = replace(default, **given)
+    ipujax.configure(ipus=layout.replicas * (max(layout.device_mapping or range(stages)) + 1))
+    return layout
+
+
+def duration(args: argparse.Namespace, updates_per_epoch: int) -> dict[str, Any]:
+    """The arguments of `fit` for --epochs or --updates."""
+    if args.updates is None:
+        return {"epochs": getattr(args, "epochs", None) or getattr(args, "default_epochs", 1)}
+    if getattr(args, "epochs", None):
+        raise ValueError("--epochs and --updates both say how long to train. Give one of them.")
+    return {"epochs": math.ceil(args.updates / updates_per_epoch), "max_updates": args.updates}
+
+
+def refuse_with(args: argparse.Namespace, option: str, *unused: str) -> None:
+    if given := [name for name in unused if getattr(args, name, None) not in (None, False)]:
+        raise ValueError(f"--{given[0].replace('_', '-')} has no effect with {option}. Leave one of them out.")
+
+
+def figures(plan: Any, history: Any = None, **more: Any) -> dict[str, Any]:
+    return {
+        "losses": [] if history is None else history.per_update["loss"],
+        "seconds_per_update": None if history is None else history.seconds_per_update,
+        "peak_bytes": plan.peak_bytes,
+        "temporary_bytes": plan.memory.temporary_bytes,
+        **more,
+    }
+
+
+def show_plan(args: argparse.Namespace, plan: Any) -> dict[str, Any]:
+    refuse_with(args, "--plan", "updates", "epochs", "checkpoint_dir")
+    print(plan)
+    return figures(plan)
+
+
+def run(parser: argparse.ArgumentParser, main: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
+    args = parser.parse_args()
+    if args.json is not None and (args.json.is_dir() or not args.json.parent.is_dir()):
+        parser.error(f"--json needs a file in a folder that exists, not {args.json}")
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(pooch.os_cache("ipujax") / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    try:
+        results = main(args)
+        if args.json is not None and jax.process_index() == 0:
+            args.json.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+    except (ValueError, FloatingPointError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

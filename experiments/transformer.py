@@ -1,0 +1,81 @@
+"""A small GPT-style model of words, with no stage marks, laid out by autoplan.
+
+Any layout option except --budget, --offload and --shard-optimizer-state replaces the search.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+import ipujax
+from experiments._common import at_least, choose_layout, figures, make_parser, refuse_with, run, show_plan
+
+WORDS, ROWS, UPDATES = 2000, 4, 100
+
+parser = make_parser("transformer", __doc__, micro_batches=8)
+parser.add_argument("--data", type=Path, help="any text file, or reviews as experiments.imdb takes them (the default)")
+parser.add_argument("--devices", type=at_least(1), help="the most that autoplan may use; default: 2")
+parser.add_argument("--seq-len", type=at_least(2), default=64, help="default: %(default)s")
+parser.add_argument("--layers", type=at_least(1), default=4, help="default: %(default)s")
+
+
+def loss_fn(model: ipujax.models.Transformer, ids: jax.Array) -> ipujax.Weighted:
+    targets = ids[:, 1:]
+    losses = optax.softmax_cross_entropy_with_integer_labels(model(ids[:, :-1]), targets)
+    return ipujax.Weighted(losses.sum(where=targets > 0), (targets > 0).sum())
+
+
+def read_texts(path: Path | None) -> list[str]:
+    if path is None or path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".gz", ".tgz"):
+        return ipujax.data.imdb_reviews(path)[0].texts
+    raw = path.read_bytes()
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace").splitlines()
+
+
+def encode(texts: list[str], length: int) -> np.ndarray:
+    """Cuts each text into rows of a start id and up to `length` words, padded at the end."""
+    words = (text.replace("<br />", " ").split() for text in texts)
+    pieces = [" ".join(own[i : i + length]) for own in words for i in range(0, len(own), length)]
+    ids = ipujax.data.Vocabulary.build(pieces, WORDS).encode(pieces, length + 1) if pieces else np.zeros((0, 1))
+    ids = np.take_along_axis(ids, np.argsort(ids == 0, axis=1, kind="stable"), axis=1)
+    if not len(ids := ids[(ids > 0).sum(1) > 1]):
+        raise ValueError("--data has no words to learn from. Give a file of plain text.")
+    return ids
+
+
+def make_trainer(args: argparse.Namespace, layout: ipujax.Layout) -> ipujax.Trainer:
+    model = ipujax.models.Transformer(WORDS, args.seq_len, layers=args.layers, rngs=nnx.Rngs(args.seed))
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), ipujax.optim.adamw(2e-3))
+    return ipujax.Trainer(model, loss_fn, optimizer, micro_batches=args.micro_batches, layout=layout)
+
+
+def main(args: argparse.Namespace) -> dict[str, Any]:
+    if args.split is None and args.device_mapping is not None:
+        args.split = len(args.device_mapping)
+    by_hand = any(getattr(args, name) is not None for name in ("replicas", "schedule", "split", "recompute"))
+    if by_hand:
+        refuse_with(args, "a layout given by hand", "devices")
+    else:
+        ipujax.configure(ipus=args.devices or 2)
+    trainer = make_trainer(args, choose_layout(args, ipujax.Layout(), stages=1))
+    shape = jax.ShapeDtypeStruct((ROWS * args.micro_batches, args.seq_len + 1), np.int32)
+    ids = None if args.plan else encode(read_texts(args.data), args.seq_len)
+    if not by_hand:
+        trainer = trainer.with_layout(trainer.autoplan(shape, devices=args.devices or max(2, jax.process_count())))
+    print(trainer.layout)
+    if ids is None:
+        return show_plan(args, trainer.plan(shape))
+    batches = ipujax.data.Batches(ids, shape.shape[0], shuffle=True, seed=args.seed, repeat=True)
+    history = trainer.fit(batches, updates_per_epoch=args.updates or UPDATES)
+    losses = history.per_update["loss"]
+    print(f"Loss per token: {losses[0]:.3f} at first, {losses[-1]:.3f} at last")
+    return figures(trainer.plan(shape), history, layout=repr(trainer.layout))
+
+
+if __name__ == "__main__":
+    run(parser, main)
