@@ -92,7 +92,7 @@ class Executables:
         gather = jax.shard_map(
             lambda parts: [buffer[None] for buffer in self.pipeline.frozen.gather(parts)],
             mesh=self.mesh,
-            in_specs=([slot.share.spec() for slot in slots],),
+            in_specs=([slot.sharding.spec for slot in slots],),
             out_specs=jax.P(STAGE),
             check_vma=False,
         )

@@ -1,6 +1,5 @@
 """The mesh, and how ordinary arrays are spread over it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
 from math import prod
@@ -68,29 +67,22 @@ class Share:
         """Elements in one flattened part. A whole array also travels in parts."""
         return -(-prod(self.stored_shape) // self.parts)
 
-    def spec(self, axes: Any = STAGE) -> PartitionSpec:
-        return PartitionSpec() if self.axis is None else PartitionSpec(*[None] * self.axis, axes)
-
-    def pad(self, array: Any, pad: Callable[..., Any] = jnp.pad) -> Any:
-        if self.stored_shape == self.shape:
-            return array
-        return pad(array, [(0, stored - n) for stored, n in zip(self.stored_shape, self.shape, strict=True)])
-
-    def trim(self, stored: Any) -> Any:
-        return stored if self.stored_shape == self.shape else stored[tuple(map(slice, self.shape))]
+    @property
+    def spec(self) -> PartitionSpec:
+        return PartitionSpec() if self.axis is None else PartitionSpec(*[None] * self.axis, STAGE)
 
     def to_rows(self, array: jax.Array) -> jax.Array:
         """The whole array, with each part flattened into a row."""
         if self.axis is None:
             return jnp.pad(array.ravel(), (0, self.parts * self.row_size - array.size)).reshape(self.parts, -1)
         split = (*self.part_shape[: self.axis], self.parts, *self.part_shape[self.axis :])
-        return jnp.moveaxis(self.pad(array).reshape(split), self.axis, 0).reshape(self.parts, -1)
+        return jnp.moveaxis(pad_to(array, self.stored_shape).reshape(split), self.axis, 0).reshape(self.parts, -1)
 
     def from_rows(self, rows: jax.Array) -> jax.Array:
         if self.axis is None:
             return rows.ravel()[: prod(self.shape)].reshape(self.shape)
         parts = jnp.moveaxis(rows.reshape(self.parts, *self.part_shape), 0, self.axis)
-        return self.trim(parts.reshape(self.stored_shape))
+        return trim_to(parts.reshape(self.stored_shape), self.shape)
 
     def own_row(self, part: jax.Array) -> jax.Array:
         """Inside the mesh: this device's row, from what it stores."""
@@ -101,6 +93,17 @@ class Share:
         if self.axis is None:
             return self.from_rows(jax.lax.all_gather(row, STAGE))
         return row.reshape(self.part_shape)
+
+
+def pad_to(array: Any, shape: tuple[int, ...]) -> Any:
+    if array.shape == shape:
+        return array
+    pad: Any = np.pad if isinstance(array, np.ndarray) else jnp.pad
+    return pad(array, [(0, wanted - n) for wanted, n in zip(shape, array.shape, strict=True)])
+
+
+def trim_to(array: Any, shape: tuple[int, ...]) -> Any:
+    return array if array.shape == shape else array[tuple(map(slice, shape))]
 
 
 def put(array: Any, sharding: NamedSharding) -> jax.Array:

@@ -102,7 +102,7 @@ class Pipeline:
         count = self.schedule.micro_batches
         state, clocks = self.clocks(state, count * self.replicas)
         clocks = {i: each.reshape(count, self.replicas, *each.shape[1:]) for i, each in clocks.items()}
-        shares = [share.spec() for share in self.weights.shares]
+        shares = [share.spec for share in self.weights.shares]
         results, running, gradients = jax.shard_map(
             self._on_device,
             mesh=mesh,

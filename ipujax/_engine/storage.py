@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from ipujax._engine.mesh import REPLICA, STAGE, Share, put, to_host
+from ipujax._engine.mesh import REPLICA, STAGE, Share, pad_to, put, to_host, trim_to
 from ipujax._layout import Layout
 
 
@@ -27,41 +27,49 @@ class TrainState(NamedTuple):
 
 @dataclass(frozen=True)
 class Slot:
-    """How one array is stored."""
+    """How one array is stored: split over the mesh, and padded where it does not divide."""
 
-    share: Share
-    dtype: Any
-    sharding: NamedSharding
+    shape: tuple[int, ...]
+    stored: Any
     offloaded: bool
 
     @property
-    def stored(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.share.stored_shape, self.dtype, sharding=self.sharding)
+    def sharding(self) -> NamedSharding:
+        return self.stored.sharding
 
     @property
     def bytes_per_device(self) -> int:
-        return prod(self.share.part_shape) * self.dtype.itemsize
+        return prod(self.sharding.shard_shape(self.stored.shape)) * self.stored.dtype.itemsize
 
     def place(self, array: np.ndarray) -> jax.Array:
-        return put(self.share.pad(array, np.pad), self.sharding)
+        return put(pad_to(np.asarray(array, self.stored.dtype), self.stored.shape), self.sharding)
 
     def fetch(self, stored: jax.Array) -> np.ndarray:
-        return np.array(self.share.trim(to_host(stored)))
+        return np.array(trim_to(to_host(stored), self.shape))
 
     def load(self, stored: jax.Array) -> jax.Array:
         """Inside a program: the array in its true shape, in device memory."""
-        return self.share.trim(jax.device_put(stored, jax.memory.Space.Device) if self.offloaded else stored)
+        return trim_to(jax.device_put(stored, jax.memory.Space.Device) if self.offloaded else stored, self.shape)
 
     def save(self, array: jax.Array) -> jax.Array:
-        stored = self.share.pad(array.astype(self.dtype))
+        stored = pad_to(array.astype(self.stored.dtype), self.stored.shape)
         return jax.device_put(stored, jax.memory.Space.Host) if self.offloaded else stored
 
 
 def make_slots(shapes: Any, mesh: Mesh, axes: tuple[str, ...], offloaded: bool = False) -> Any:
     def slot(leaf: Any) -> Slot:
-        share = Share(tuple(leaf.shape), prod(mesh.shape[axis] for axis in axes))
-        sharding = NamedSharding(mesh, share.spec(axes), memory_kind="pinned_host" if offloaded else None)
-        return Slot(share, np.dtype(leaf.dtype), sharding, offloaded)
+        # Stage first, then replica within each part, so that optimizer state lines up with its weight.
+        part = shape = tuple(leaf.shape)
+        splits: list[tuple[str, ...]] = [() for _ in shape]
+        for name in axes:
+            share = Share(part, mesh.shape[name])
+            part = share.part_shape
+            if share.axis is not None:
+                splits[share.axis] += (name,)
+        stored = tuple(n * prod(mesh.shape[name] for name in names) for n, names in zip(part, splits, strict=True))
+        spec = jax.P(*(names or None for names in splits))
+        sharding = NamedSharding(mesh, spec, memory_kind="pinned_host" if offloaded else None)
+        return Slot(shape, jax.ShapeDtypeStruct(stored, leaf.dtype, sharding=sharding), offloaded)
 
     return jax.tree.map(slot, shapes)
 

@@ -55,7 +55,9 @@ def place_by_marks(traced: Traced) -> Placement:
         current = int(found[-1]) if found else current
         marks[id(equation)], before[id(equation)] = current if found else None, current
     equations, floats = live_equations(traced)
-    stages = _resolve(equations, floats, [marks[id(e)] for e in equations], [before[id(e)] for e in equations])
+    hidden = _bookkeeping(traced, equations)
+    binding = [None if index in hidden else marks[id(equation)] for index, equation in enumerate(equations)]
+    stages = _resolve(equations, floats, binding, [before[id(equation)] for equation in equations])
     present = {stage for stage in [*marks.values(), *stages] if stage is not None} or {0}
     missing = sorted(set(range(max(present))) - present)
     if missing and traced.training:
@@ -156,13 +158,16 @@ def reduces_to_scalar(equation: JaxprEqn) -> bool:
     return outputs == [1] and max(inputs) > 1
 
 
-def _delay_bookkeeping(traced: Traced, equations: list[JaxprEqn], stages: list[int | None]) -> None:
-    """Gathers a running statistic's updates in one stage, so that stages can share a BatchNorm."""
+def _bookkeeping(traced: Traced, equations: list[JaxprEqn]) -> set[int]:
+    """The equations that only keep running state up to date. Marks do not bind them."""
     from_state = descendants(equations, traced.with_role(Role.RUNNING))
     visible = {id(equation) for equation in needed_for(equations, traced.program.outputs, effects=True)}
-    written = set(variables(traced.writes.values()))
-    readers = _readers(equations)
-    for index, equation in reversed(list(enumerate(equations))):
-        hidden = id(equation) not in visible and written.isdisjoint(equation.outvars)
-        if hidden and not from_state.isdisjoint(equation.outvars):
+    return {i for i, e in enumerate(equations) if id(e) not in visible and not from_state.isdisjoint(e.outvars)}
+
+
+def _delay_bookkeeping(traced: Traced, equations: list[JaxprEqn], stages: list[int | None]) -> None:
+    """Gathers a running statistic's updates in one stage, so that stages can share a BatchNorm."""
+    written, readers = set(variables(traced.writes.values())), _readers(equations)
+    for index in sorted(_bookkeeping(traced, equations), reverse=True):
+        if written.isdisjoint(equations[index].outvars):
             stages[index] = min(stages[reader] or 0 for reader in readers[index])

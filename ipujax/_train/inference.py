@@ -52,7 +52,7 @@ def _forward(core: Core, batches: Iterable[Batch], fn: Any, ema: bool) -> Iterat
             state, frozen = core.resident.arguments(program)
             if averages is not None and program.mesh not in placed:
                 slots = program.slots.weights
-                placed[program.mesh] = [Slot.place(s, w.astype(s.dtype)) for s, w in zip(slots, averages, strict=True)]
+                placed[program.mesh] = list(map(Slot.place, slots, averages))
             weights = placed.get(program.mesh, state.weights)
             arguments = (
                 weights,

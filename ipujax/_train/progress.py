@@ -33,7 +33,8 @@ class Reporter:
         self._reported = now
         head, tail = self._describe(epoch, done, means.result())
         if not self._live:
-            print(f"{head}  {tail}", flush=True)
+            if done != self._length:  # the epoch's own line follows
+                print(f"{head}  {tail}", flush=True)
             return
         if self._bar is None:
             columns = (

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -284,4 +283,4 @@ class Trainer:
 
 
 def _own(tree: Any) -> Any:
-    return jax.tree.map(jnp.array, tree)
+    return jax.device_put(jax.tree.map(np.array, tree))
