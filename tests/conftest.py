@@ -1,3 +1,27 @@
-import jax
+import os
+import tempfile
 
-jax.config.update("jax_num_cpu_devices", 8)
+import jax
+import pytest
+
+import ipujax
+
+ipujax.configure(ipus=8)
+# Compiling dominates these tests. This skips only LLVM's passes, so buffers and memory stay as they are.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_compilation_cache():
+    """Programs that the tests start share one cache, and leave the user's alone."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("IPUJAX_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"Skipped, but IPUJAX_NO_SKIPS is set: {report.longrepr[2]}"
+    return report

@@ -48,9 +48,7 @@ FORMS = {
     "sep line": "sep=;\n" + table(delimiter=";"),
     "blank rows": "\n,\n" + CLEAN.replace("Dull", "\n , \nDull") + ",,\n\n",
     "filled rows": table(("text", "label", "", ""), lambda text, label: (text, label, "", "")),
-    "extra columns": table(
-        ("", "SENTIMENT", "Review_Text", "stars"), lambda text, label: (0, label, text, 1)
-    ),
+    "extra columns": table(("", "SENTIMENT", "Review_Text", "stars"), lambda text, label: (0, label, text, 1)),
     "short rows": table(("text", "label", "notes")),
     "spaces": table((" Review ", " Sentiment "), lambda text, label: (text, f" {label} ")),
     "repeated header": CLEAN.replace("Dull", "\ufefftext,label\nDull"),

@@ -87,9 +87,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 
 
 def saved(**changes):
-    return json.dumps(
-        {"format": "ipujax.data.Vocabulary", "version": 1, "words": ["b", "a"]} | changes
-    ).encode()
+    return json.dumps({"format": "ipujax.data.Vocabulary", "version": 1, "words": ["b", "a"]} | changes).encode()
 
 
 def test_version_1_loads(tmp_path):

@@ -1,0 +1,167 @@
+"""Memory claims, checked on compiled programs."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from oracle import assert_close
+from zoo import SCHEDULES, Chain, chain, mse, pairs
+
+import ipujax
+from experiments import lstm_split
+from ipujax import Layout, Trainer
+
+MIB = 2**20
+
+
+def plan(make_model, rows, width, optimizer=None, count=8, **layout):
+    trainer = Trainer(
+        nnx.eval_shape(make_model),
+        lambda m, x: (m(x) ** 2).mean(),
+        optimizer or optax.adam(1.0),
+        micro_batches=count,
+        layout=Layout(**layout),
+    )
+    return trainer.plan(jax.ShapeDtypeStruct((rows, width), "f4"))
+
+
+def lstm_temporaries(checkpoints, steps=2048):
+    args = lstm_split.parser.parse_args([])
+    trainer = lstm_split.make_trainer(args, lstm_split.LAYOUT, checkpoints)
+    return trainer.plan(lstm_split.make_batch(args, steps)).memory.temporary_bytes
+
+
+def test_lstm_split_at_full_size():
+    none, seven = lstm_temporaries(0), lstm_temporaries(7)
+    assert seven <= 200 * MIB
+    assert seven <= 0.4 * none
+    assert lstm_temporaries(7, steps=2053) <= 0.6 * none
+
+    graph, params = nnx.split(ipujax.models.SplitLSTM(checkpoints=0, rngs=nnx.Rngs(0)))
+
+    def by_hand(params, batches):
+        def add(total, micro):
+            grads = jax.grad(lambda p: lstm_split.loss_fn(nnx.merge(graph, p), micro))(params)
+            return jax.tree.map(jnp.add, total, grads), None
+
+        total, _ = jax.lax.scan(add, optax.tree.zeros_like(params), batches)
+        return jax.tree.map(lambda w, g: w - 0.001 * g, params, total)
+
+    shapes = jax.ShapeDtypeStruct((4, 16, 2048, 512), "f4"), jax.ShapeDtypeStruct((4, 16, 2048), "f4")
+    assert none <= 1.25 * jax.jit(by_hand).lower(params, shapes).compile().memory_analysis().temp_size_in_bytes
+
+
+class Deep(nnx.Module):
+    def __init__(self, marked):
+        self.layers, self.marked = chain(16, 256).stages, marked
+
+    def __call__(self, x):
+        for index, (layer,) in enumerate(self.layers):
+            x = jnp.tanh(layer(x))
+            x = ipujax.checkpoint(x) if self.marked and index % 4 == 3 else x
+        return x
+
+
+@pytest.mark.parametrize("schedule", ["grouped", "gpipe"])
+def test_checkpoint_marks_lower_a_deep_stages_temporaries(schedule):
+    plain, marked = (plan(lambda m=m: Deep(m), 8192, 256, count=2, schedule=schedule) for m in (False, True))
+    assert marked.memory.temporary_bytes < 0.7 * plain.memory.temporary_bytes
+
+
+def test_a_stage_with_checkpoints_is_not_recomputed_a_second_time():
+    def backward_flops(make_model, **layout):
+        return plan(make_model, 8, 256, schedule="gpipe", **layout).stages[0].backward_flops
+
+    def recurrent():
+        return nnx.Sequential(lambda x: x.reshape(-1, 32, 8), ipujax.nn.LSTM(8, 4, checkpoints=3, rngs=nnx.Rngs(0)))
+
+    for make_model in (lambda: Deep(True), recurrent):
+        assert backward_flops(make_model, recompute=True) == backward_flops(make_model)
+
+
+@pytest.mark.parametrize("mapping", [[0, 1], [0, 0]])
+def test_recompute_stashes_only_stage_inputs(mapping):
+    options = {"schedule": "sequential" if mapping == [0, 0] else "gpipe", "device_mapping": mapping}
+    kept, rebuilt = (plan(lambda: Chain([64] * 25, [64] * 25), 8192, 64, recompute=r, **options) for r in (False, True))
+    assert rebuilt.memory.temporary_bytes < 0.7 * kept.memory.temporary_bytes
+    assert rebuilt.memory.per_stage[0]["stash"] == 0  # its input is the batch
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_only_gpipe_stashes_more_for_more_micro_batches(schedule):
+    few, many = (plan(lambda: chain(3, 64), 256 * n, 64, count=n, schedule=schedule).memory for n in (8, 64))
+    if schedule == "gpipe":
+        assert many.per_device["stash"] == 8 * few.per_device["stash"]
+        assert many.temporary_bytes > 5 * few.temporary_bytes
+    else:
+        assert many.per_device["stash"] == few.per_device["stash"]
+        assert many.temporary_bytes == pytest.approx(few.temporary_bytes, rel=0.03)
+
+
+def test_accumulation_costs_one_accumulator_and_only_during_a_step():
+    one, four, many = (plan(lambda: chain(1, 1000), n, 1000, count=n) for n in (1, 4, 64))
+    assert many.memory.temporary_bytes == pytest.approx(four.memory.temporary_bytes, rel=0.01)
+    between_steps = one.peak_bytes - one.memory.temporary_bytes
+    assert between_steps == pytest.approx(3 * 4e6, rel=0.01)  # weights and two moments
+
+
+@pytest.mark.parametrize(
+    ("stages", "share"),
+    [
+        ([[1024] * 5] * 4, 0.4),
+        ([[1024, 4096], [4096, 512, 4096], [4096, 256, 4096, 256, 4096], [4096] + [512] * 9], 0.6),
+        ([[1024] * 5] * 3, 0.55),  # three divides no axis
+    ],
+    ids=["alike", "unlike", "three"],
+)
+def test_each_device_holds_only_its_share(stages, share):
+    whole = plan(lambda: Chain(*stages), 64, 1024, split=1).peak_bytes
+    assert plan(lambda: Chain(*stages), 64, 1024).peak_bytes <= share * whole
+
+
+def bytes_on(device, kind):
+    gc.collect()
+    arrays = [array for array in jax.live_arrays() if array.sharding.memory_kind == kind and device in array.devices()]
+    return sum(np.prod(array.sharding.shard_shape(array.shape), dtype=int) * array.dtype.itemsize for array in arrays)
+
+
+def test_sharding_and_offload_change_the_bytes_held_and_not_the_results():
+    params = {"matrix": jnp.arange(64.0).reshape(8, 8) / 64, "vector": jnp.ones(7)}
+    batch, device = pairs(4, 8)[0], jax.devices()[3]
+
+    def loss_fn(params, x):
+        return (((x @ params["matrix"])[:, :7] * params["vector"]) ** 2).mean()
+
+    def train(**layout):
+        before = np.array([bytes_on(device, kind) for kind in ("device", "pinned_host")])
+        trainer = Trainer(
+            params, loss_fn, optax.adam(0.1), micro_batches=4, ema=0.5, layout=Layout(replicas=4, **layout)
+        )
+        for _ in range(3):
+            trainer.step(batch)
+        held = np.array([bytes_on(device, kind) for kind in ("device", "pinned_host")]) - before
+        assert trainer._core.resident.state.weights[0].sharding.is_fully_replicated
+        return held, (trainer.model, trainer.ema_model, trainer.optimizer_state), trainer.plan(batch).memory
+
+    whole, quarter, counts = 4 * (64 + 7), 4 * (16 + 2), 2 * 4
+    (plain, none), expected, _ = train()
+    (sharded, _), results, _ = train(shard_optimizer_state=True)
+    assert_close(results, expected)
+    assert (plain - sharded, none) == (3 * (whole - quarter), 0)  # two moments and the average
+    (offloaded, host), results, memory = train(shard_optimizer_state=True, offload=("optimizer", "ema"))
+    assert_close(results, expected)
+    assert host == sharded - offloaded == memory.offloaded == 3 * quarter + counts
+
+
+def test_the_program_does_not_grow_with_the_micro_batches_and_moves_data_by_ppermute():
+    def text(count):
+        trainer = Trainer(chain(3), mse, optax.sgd(1.0), micro_batches=count)
+        return trainer._core.programs.training(ipujax._train.batch.as_batch(pairs(count))).update().as_text()
+
+    few, many = text(8), text(256)
+    assert many.count("\n") == pytest.approx(few.count("\n"), rel=0.05)
+    assert "collective-permute" in few

@@ -1,0 +1,125 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from oracle import assert_close
+
+import ipujax
+from ipujax.nn import LSTM
+
+
+def flax_lstm(lstm, x, state):
+    """Flax's own cell, with our weights."""
+    cell = nnx.OptimizedLSTMCell(lstm.in_features, lstm.hidden_features, rngs=nnx.Rngs(0))
+    cell.dense_i.kernel, cell.dense_h.kernel, cell.dense_h.bias = lstm.kernel, lstm.recurrent_kernel, lstm.bias
+    (c, h), outputs = jax.lax.scan(cell.__call__, state[::-1], x.swapaxes(0, 1))
+    return outputs.swapaxes(0, 1), h, c
+
+
+@pytest.mark.parametrize(("steps", "checkpoints"), [(1, 0), (7, 0), (7, 2), (3, 9), (2048, 7), (2053, 7)])
+def test_outputs_and_gradients_match_flax(steps, checkpoints):
+    lstm = LSTM(3, 5, checkpoints=checkpoints, return_sequences=True, return_state=True, rngs=nnx.Rngs(1))
+    random = np.random.default_rng(0)
+    x, state = random.normal(size=(2, steps, 3)).astype("f4"), tuple(random.normal(size=(2, 2, 5)).astype("f4"))
+
+    def both(apply):
+        def loss(lstm, x, state):
+            outputs, h, c = apply(lstm, x, state)
+            return jnp.sin(outputs).mean() + (h * c).sum(), (outputs, h, c)
+
+        return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(lstm, x, state)
+
+    assert_close(both(LSTM.__call__), both(flax_lstm))
+
+
+def test_keras_defaults():
+    lstm = LSTM(64, 32, rngs=nnx.Rngs(0))
+    assert_close(lstm.recurrent_kernel[...] @ lstm.recurrent_kernel[...].T, np.eye(32), atol=1e-5)
+    assert np.abs(lstm.kernel[...]).max() == pytest.approx(np.sqrt(6 / (64 + 128)), rel=0.01)
+    assert list(lstm.bias[...]) == [0] * 32 + [1] * 32 + [0] * 64
+    x = jax.random.normal(jax.random.key(0), (2, 3, 64))
+    assert_close(lstm(x), flax_lstm(lstm, x, (jnp.zeros((2, 32)),) * 2)[1])
+
+
+def test_dropout_has_one_mask_for_all_steps_and_none_in_eval_mode():
+    lstm, x = LSTM(50, 2, dropout=0.5, rngs=nnx.Rngs(0)), jnp.ones((4, 3, 50))
+    kept = nnx.grad(lambda x, lstm: lstm(x).sum())(x, twin := nnx.clone(lstm)) != 0
+    assert (kept == kept[:, :1]).all()
+    assert 0.35 < kept.mean() < 0.65
+    twin.eval()
+    assert_close(lstm(x), twin(2 * x * kept))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: LSTM(2, 3, dropout=1, rngs=nnx.Rngs(0)), "below 1"),
+        (lambda: LSTM(2, 3, rngs=nnx.Rngs(0))(jnp.ones((4, 2))), r"\[batch, time >= 1, 2\]"),
+        (lambda: LSTM(2, 3, rngs=nnx.Rngs(0))(jnp.ones((4, 1, 2)), (jnp.ones(3),) * 2), r"each of shape \(4, 3\)"),
+        (lambda: ipujax.scan(max, 0, (jnp.ones(2), jnp.ones(3))), "one length"),
+        (lambda: ipujax.scan(max, 0), "pass length="),
+        (lambda: ipujax.scan(max, 0, jnp.ones(2), checkpoints=-1), "at least 0"),
+        (lambda: ipujax.models.SplitLSTM(2, 2, readout="slices", rngs=nnx.Rngs(0))(jnp.ones((1, 3, 2))), "8 slices"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("length", "checkpoints"), [(0, 2), (1, 3), (3, 7), (12, 2), (13, 4)])
+def test_scan_equals_lax_scan(length, checkpoints, reverse):
+    xs = {"a": jnp.linspace(0, 1, length), "n": jnp.arange(length)}
+
+    def both(scan, **options):
+        def loss(w, a):
+            carry, ys = scan(
+                lambda c, x: (jnp.sin(w * c + x["a"]), (c, x["n"])), 0.5, xs | {"a": a}, reverse=reverse, **options
+            )
+            return carry + (ys[0] * ys[1]).sum(), (carry, ys)
+
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(0.7, xs["a"])
+
+    assert_close(both(ipujax.scan, checkpoints=checkpoints), both(jax.lax.scan))
+
+
+def test_scan_without_inputs():
+    assert list(ipujax.scan(lambda c, _: (2 * c, c), 1, length=5, checkpoints=1)[1]) == [1, 2, 4, 8, 16]
+
+
+def test_checkpoints_save_memory_in_a_program_that_does_not_grow():
+    def compiled(length, checkpoints):
+        def loss(w, xs):
+            return ipujax.scan(
+                lambda h, x: (jnp.tanh(h @ w + x), None), jnp.ones((32, 64)), xs, checkpoints=checkpoints
+            )[0].sum()
+
+        return jax.jit(jax.grad(loss)).lower(jnp.ones((64, 64)), jnp.ones(length)).compile()
+
+    plain = compiled(2053, 0).memory_analysis().temp_size_in_bytes
+    for length, short in ((2048, 64), (2053, 69)):
+        program = compiled(length, 7)
+        assert program.memory_analysis().temp_size_in_bytes < 0.3 * plain
+        assert program.as_text().count("\n") == pytest.approx(compiled(short, 7).as_text().count("\n"), rel=0.1)
+
+
+def test_slices_read_out_each_slices_last_state():
+    model = ipujax.models.SplitLSTM(3, 4, checkpoints=2, readout="slices", rngs=nnx.Rngs(0))
+    x = jax.random.normal(jax.random.key(0), (2, 8, 3))
+    states, state = [], (jnp.zeros((2, 4)),) * 2
+    for i in range(3):
+        state = flax_lstm(model.lstm, x[:, i * 8 // 3 : (i + 1) * 8 // 3], state)[1:]
+        states.append(state[0])
+    assert_close(model(x), model.dense(jnp.concatenate(states, 1)))
+
+
+def test_reference_models_have_the_reference_sizes():
+    def size(make, **options):
+        model = nnx.eval_shape(lambda: make(rngs=nnx.Rngs(0), **options))
+        return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
+
+    assert size(ipujax.models.SplitLSTM, readout="slices") == 789_505
+    assert size(ipujax.models.SentimentLSTM) == 2_691_713
+    assert size(ipujax.models.FashionCNN) == 260_394

@@ -1,0 +1,96 @@
+"""Small models, batches and helpers that several test files use."""
+
+import os
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+import ipujax
+from ipujax import stage
+
+ROOT = Path(__file__).parent.parent
+SCHEDULES = ("grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble")
+
+
+class Chain(nnx.Module):
+    """One stage for each list of widths."""
+
+    def __init__(self, *stages, marked=True, seed=0):
+        rngs = nnx.Rngs(seed)
+        self.marked = marked
+        self.stages = nnx.List([nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in pairwise(w)]) for w in stages])
+
+    def __call__(self, x):
+        for index, layers in enumerate(self.stages):
+            with stage(index if self.marked else 0):
+                for layer in layers:
+                    x = jnp.tanh(layer(x))
+        return x
+
+
+def chain(stages, width=4, **options):
+    return Chain(*[[width, width]] * stages, **options)
+
+
+class Noisy(nnx.Module):
+    """Four layers with dropout, and BatchNorm if asked, to be cut with `split=`."""
+
+    def __init__(self, norm=False, width=6):
+        rngs = nnx.Rngs(0)
+        self.layers = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in pairwise([4, width, width, width, 4])])
+        self.norm = nnx.BatchNorm(width, momentum=0.9, rngs=rngs) if norm else None
+        self.dropout = nnx.Dropout(0.25, rngs=rngs)
+
+    def __call__(self, x):
+        for index, layer in enumerate(self.layers[:-1]):
+            x = jnp.tanh(layer(x))
+            x = self.dropout(self.norm(x) if self.norm and index == 1 else x)
+        return self.layers[-1](x)
+
+
+def mse(model, batch):
+    x, y = batch
+    return ((model(x) - y) ** 2).mean()
+
+
+def pairs(rows, width=4, seed=0, out=None):
+    random = np.random.default_rng(seed)
+    return random.normal(size=(rows, width)).astype("f4"), random.normal(size=(rows, out or width)).astype("f4")
+
+
+def scalar_trainer(loss_fn, optimizer=None, w=0.0, **options):
+    """One float32 weight and, by default, SGD with a rate of 1."""
+    return ipujax.Trainer({"w": jnp.float32(w)}, loss_fn, optimizer or optax.sgd(1.0), **options)
+
+
+def just_w(model, batch):
+    return model["w"]
+
+
+def column(*values):
+    return np.array(values, np.float32)
+
+
+def start_python(*arguments, **options):
+    """A new process, which has one device until it asks for more."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    environment |= options.pop("env", {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **pipes | options)
+
+
+def run_python(*arguments, status=0, timeout=600, **options):
+    """Its standard output or, if it is expected to fail, its standard error."""
+    with start_python(*arguments, **options) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        finally:
+            process.kill()
+    assert process.returncode == status, out + err
+    return err if status else out
