@@ -80,7 +80,7 @@ def column(*values):
 def start_python(*arguments, **options):
     """A new process, which has one device until it asks for more."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
-    environment |= options.pop("env", {})
+    environment = {k: v for k, v in (environment | options.pop("env", {})).items() if v is not None}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **pipes | options)
 

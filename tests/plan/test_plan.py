@@ -1,0 +1,170 @@
+import re
+from xml.etree import ElementTree
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from zoo import Chain, chain, mse, pairs
+
+import ipujax
+from experiments import ema_regression, fashion_cnn, imdb, lstm_split, transformer
+from ipujax import Layout, Trainer, models
+from ipujax._engine.executables import Executables
+from ipujax._train.batch import as_batch, to_devices
+
+SGD = optax.sgd(0.1)
+
+
+def test_the_stage_summary_counts_what_a_hand_would():
+    plan = Trainer(Chain([4, 8, 6], [6, 2]), mse, SGD, micro_batches=2).plan(pairs(6, out=2))
+    first, second = plan.stages
+    assert (plan.stages.rows, first.layers, second.device) == (3, ["stages/0/0", "stages/0/1"], 1)
+    assert (first.parameters, sum(first.weights.values()), first.sent_bytes) == (94, 4 * 94, 4 * 3 * 6)
+    assert (first.forward_flops, first.backward_flops) == (2 * 3 * (32 + 48), 2 * 3 * (32 + 2 * 48))
+
+
+def test_flops_go_through_scans_and_convolutions_and_a_split_backward_adds_up():
+    rngs = nnx.Rngs(0)
+    layers = (
+        nnx.Conv(2, 4, (3,), feature_group_count=2, rngs=rngs),
+        ipujax.nn.LSTM(4, 3, rngs=rngs),
+        nnx.Linear(3, 2, rngs=rngs),
+    )
+    whole, split = (
+        Trainer(
+            nnx.Sequential(*layers),
+            lambda m, x: m(x).sum(),
+            SGD,
+            layout=Layout(split=["layers/1", "layers/2"], schedule=name),
+        )
+        .plan(np.ones((5, 7, 2)))
+        .stages
+        for name in ("1f1b", "zero_bubble")
+    )
+    assert [s.forward_flops for s in whole] == [2 * 35 * 4 * 3, 2 * 35 * 7 * 12, 2 * 5 * 6]
+    assert [s.backward_flops + s.weight_gradient_flops for s in split] == [s.backward_flops for s in whole]
+    assert [s.weight_gradient_flops for s in split] == [s.forward_flops for s in whole]
+
+
+def reference(name):
+    rngs, ids = nnx.Rngs(0), np.ones((8, 6), "i4")
+    return {
+        "lstm_split": lambda: (
+            models.SplitLSTM(rngs=rngs),
+            lstm_split.loss_fn,
+            (np.ones((8, 32, 512)), np.ones((8, 32))),
+        ),
+        "imdb": lambda: (models.SentimentLSTM(rngs=rngs), imdb.loss_fn, (ids, ids[:, 0])),
+        "fashion_cnn": lambda: (
+            models.FashionCNN(rngs=rngs),
+            fashion_cnn.loss_fn,
+            (np.ones((8, 28, 28), "u1"), ids[:, 0]),
+        ),
+        "ema_regression": lambda: (models.TwinLinear(), ema_regression.loss_fn, np.ones((8, 512))),
+        "transformer": lambda: (models.Transformer(500, 5, features=32, layers=2, rngs=rngs), transformer.loss_fn, ids),
+    }[name]()
+
+
+def carried_bytes(program):
+    """The bytes that the traced loop over ticks carries."""
+
+    def find(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "shard_map":
+                return [e for e in equation.params["jaxpr"].eqns if e.primitive.name == "scan"][-1]
+
+    loop = find(jax.make_jaxpr(program._update)(*program._arguments(), True))
+    return sum(var.aval.size * var.aval.dtype.itemsize for var in loop.outvars)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ema_regression",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("lstm_split", "imdb", "fashion_cnn", "transformer")),
+    ],
+)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        Layout(split=1),
+        Layout(split=2, replicas=2, shard_optimizer_state=True, offload="ema"),
+        Layout(split=2, schedule="zero_bubble", recompute=True),
+    ],
+    ids=["one", "sharded", "zero_bubble"],
+)
+def test_counted_buffers_are_the_real_ones_and_scratch_is_not_negative(name, layout):
+    model, loss_fn, batch = reference(name)
+    trainer = Trainer(model, loss_fn, optax.adam(1e-3), micro_batches=4, ema=0.9, layout=layout)
+    memory, program = trainer.plan(batch).memory, trainer._core.programs.training(as_batch(batch))
+    counted, (state, _) = memory.per_device, trainer._core.resident.arguments(program)
+
+    def held(tree):
+        return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
+
+    gather = jax.shard_map(
+        program.pipeline.weights.gather,
+        mesh=program.mesh,
+        in_specs=([w.sharding.spec for w in state.weights],),
+        out_specs=jax.P(),
+        check_vma=False,
+    )
+    working = held(jax.jit(gather)(state.weights)) if layout.split > 1 else 0
+    assert counted["weights"] == held(state.weights) + working
+    assert counted["optimizer"] == held(state.optimizer)
+    assert counted["ema"] + memory.offloaded == held(state.ema)
+    assert counted["batch"] == held(to_devices([as_batch(batch)], program.batch_shapes()))
+    losses_and_counts = carried_bytes(program) - counted["gradients"] - counted["stash"] - counted["messages"]
+    assert 0 <= losses_and_counts <= 4 * (4 * 4 + 8)
+    assert counted["scratch"] >= 0
+    assert sum(counted.values()) + memory.offloaded == memory.peak_bytes
+
+
+def test_a_model_too_big_to_allocate():
+    model = nnx.eval_shape(lambda: chain(8, 2**15))
+    trainer = Trainer(model, mse, optax.adam(1.0), micro_batches=8, layout=Layout(budget="GC200"))
+    memory = trainer.plan((jax.ShapeDtypeStruct((8, 2**15), "f4"),) * 2).memory
+    assert memory.per_device["optimizer"] == pytest.approx(2 * 4 * 2**30, rel=1e-3)
+    assert (memory.fits, memory.budget) == (False, 940_572_672)
+    assert "does not fit" in str(memory)
+
+
+def test_a_layout_over_budget_is_refused_with_the_stage_the_bytes_and_a_remedy(monkeypatch):
+    trainer = Trainer(Chain([4, 8], [8, 1000, 1000]), mse, SGD, micro_batches=2, layout=Layout(budget=1_000_000))
+    monkeypatch.setattr(Executables, "_compile", lambda *_: pytest.fail("compiled"))
+    with pytest.raises(ValueError, match=r"at least .* MiB.*1,000,000 bytes.*stage 1 \(weights 3.9 MiB.*split=n"):
+        trainer.fit([pairs(2, out=1000)])
+    assert trainer.updates == 0
+
+
+def test_the_budget_holds_the_compiled_total_and_its_remedy_helps():
+    batch, layout = pairs(4096, 16), Layout(schedule="gpipe")
+    trainer = Trainer(Chain([16] * 5, [16] * 5), mse, SGD, micro_batches=16, layout=layout)
+    need = trainer.plan(batch).peak_bytes
+    with pytest.raises(ValueError, match=r"mostly filled by stash.*recompute=True"):
+        trainer.with_layout(Layout(schedule="gpipe", budget=need - 1)).step(batch)
+    smaller = trainer.with_layout(Layout(schedule="gpipe", budget=need - 1, recompute=True))
+    assert np.isfinite(smaller.step(batch)["loss"])
+    with pytest.raises(ValueError, match="lower updates_per_execution"):
+        smaller.fit([batch] * 8, updates_per_execution=8)
+
+
+def test_names_stay_plain_text_everywhere(tmp_path):
+    name = "<b>$x_$&[red]"
+    plan = Trainer({name: jnp.ones(2)}, lambda p, x: (p[name] * x).sum(), SGD).plan(np.ones((1, 2)))
+    assert name in str(plan)
+    assert name in "".join(ElementTree.fromstring(f"<p>{plan.stages._repr_html_()}</p>").itertext())
+    assert "<img" in plan._repr_html_()
+    for part, file in ((plan, "a.png"), (plan.stages, "b.svg"), (plan.memory, "c.png"), (plan.timeline, "d.svg")):
+        part.save(tmp_path / file)
+        assert re.match(rb"\x89PNG" if file.endswith("png") else rb"<\?xml", (tmp_path / file).read_bytes())
+    with pytest.raises(ValueError, match=r"\.png or \.svg"):
+        plan.save(tmp_path / "plan")
+
+
+def test_the_text_timeline_shows_every_task_in_place():
+    lines = str(Layout(schedule="gpipe").timeline(stages=2, micro_batches=2)).splitlines()
+    assert [line.split()[-1] for line in lines[2:4]] == ["F0-F1-.........B0----B1----", "...F0-F1-B0----B1----......"]

@@ -1,0 +1,117 @@
+from itertools import combinations, pairwise
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from oracle import assert_close
+from zoo import Chain, chain, mse, pairs
+
+from experiments import transformer
+from ipujax import Layout, Trainer, models
+from ipujax._plan.stages import summarise_stages
+from ipujax._train.batch import as_batch
+
+SGD = optax.sgd(0.1)
+
+
+def stages_of(model, loss_fn, batch, count=1, **layout):
+    """The plan's stages, without compiling."""
+    trainer = Trainer(model, loss_fn, SGD, micro_batches=count, layout=Layout(**layout))
+    pipeline = trainer._core.programs.training(as_batch(batch)).pipeline
+    return summarise_stages(pipeline.traced, pipeline.codes, pipeline.schedule.mapping)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_split_n_equals_brute_force(seed):
+    random = np.random.default_rng(seed)
+    widths, stages = random.integers(1, 30, random.integers(6, 10)).tolist(), int(random.integers(2, 5))
+    costs = [2 * a * b * (3 if i else 2) for i, (a, b) in enumerate(pairwise(widths))]  # the data needs no gradient
+    every = combinations(range(1, len(costs)), stages - 1)
+    best = min(max(sum(costs[i:j]) for i, j in pairwise([0, *cuts, len(costs)])) for cuts in every)
+    found = stages_of(nnx.eval_shape(lambda: Chain(widths)), mse, pairs(1, widths[0], out=widths[-1]), split=stages)
+    assert max(stage.flops for stage in found) == best
+
+
+@pytest.mark.parametrize("split", [2, ["1"]])
+def test_without_arithmetic_the_weights_are_balanced(split):
+    def loss_fn(tables, x):
+        for table in tables:
+            x = x + table[x.astype(int) % len(table)]
+        return x.sum()
+
+    found = stages_of([jnp.ones(n) for n in (6, 1, 1, 1, 1, 2)], loss_fn, np.ones(1), split=split)
+    assert [stage.parameters for stage in found] == [6, 6]
+
+
+def test_a_scan_counts_every_step():
+    def loss_fn(weights, x):
+        x = jax.lax.scan(lambda x, _: (x @ weights[0], None), x, length=10)[0]
+        return (x @ weights[1] @ weights[2] @ weights[3]).sum()
+
+    assert [stage.layers for stage in stages_of([jnp.eye(4)] * 4, loss_fn, np.ones((1, 4)), split=2)] == [
+        ["0"],
+        ["1", "2", "3"],
+    ]
+
+
+@pytest.mark.parametrize("split", [2, ["layers/1"]])
+def test_a_cut_inside_stacked_layers_gives_the_remedy(split):
+    def loss_fn(params, x):
+        return jax.lax.scan(lambda x, w: (x @ w, None), x, params["layers"])[0].sum()
+
+    with pytest.raises(ValueError, match="keep them in a list"):
+        stages_of({"layers": jnp.ones((4, 2, 2))}, loss_fn, np.ones((1, 2)), split=split)
+
+
+def test_paths_override_marks_and_may_be_any_name_of_a_tied_weight():
+    model = chain(12)
+    model.head = model.stages[0][0]
+    found = stages_of(model, lambda m, b: m.head(m(b[0])).sum(), pairs(1), split=("stages/1", "stages/10", "stages/0"))
+    assert [len(stage.layers) for stage in found] == [1, 9, 2, 1]
+    found = stages_of(model, lambda m, b: m.head(m(b[0])).sum(), pairs(1), split="head")
+    assert [len(stage.layers) for stage in found] == [12, 1]
+
+
+def test_the_budget_moves_the_cut():
+    def loss_fn(weights, x):
+        x = weights[0][x[:, 0].astype(int)]
+        for weight in weights[1:]:
+            x = x @ weight
+        return x.sum()
+
+    weights, batch = [np.ones((256, 128), "f4"), *[np.ones((128, 128), "f4")] * 5], np.ones((2, 1))
+    free = Trainer(weights, loss_fn, SGD, micro_batches=2, layout=Layout(split=2))
+    bounded = free.with_layout(Layout(split=2, budget=free.plan(batch).peak_bytes - 1)).plan(batch)
+    assert bounded.memory.fits or len(bounded.stages[0].layers) <= len(free.plan(batch).stages[0].layers)
+
+
+def test_autoplan_prefers_replicas_until_memory_forbids(capsys):
+    batch = pairs(512, 256)
+    trainer = Trainer(chain(6, 256, marked=False), mse, optax.adam(1e-3), micro_batches=8)
+    free = trainer.autoplan(batch, devices=2)
+    assert (free.replicas, free.split) == (2, 1)
+    assert "idles" in capsys.readouterr().out
+    budget = int(0.85 * trainer.with_layout(free).plan(batch).peak_bytes)
+    tight = trainer.autoplan(batch, devices=2, budget=budget)
+    assert "over budget" in capsys.readouterr().out
+    pipelined = trainer.with_layout(tight)
+    assert (tight.replicas, tight.budget) == (1, budget)
+    assert pipelined.plan(batch).peak_bytes <= budget
+    assert_close(pipelined.gradients(batch), trainer.gradients(batch))
+    with pytest.raises(ValueError, match=r"No layout on 2 device.*nearest"):
+        trainer.autoplan(batch, devices=2, budget=1000)
+    with pytest.raises(ValueError, match="needs 9 devices"):
+        trainer.autoplan(batch, devices=9)
+
+
+@pytest.mark.slow
+def test_the_transformer_in_a_v_shape_equals_one_big_batch():
+    model = models.Transformer(20, 6, features=8, heads=2, layers=2, rngs=nnx.Rngs(0))
+    random = np.random.default_rng(0)
+    ids = random.integers(1, 20, (8, 7)) * (np.arange(7) < random.integers(2, 8, (8, 1)))
+    layout = Layout(split=4, device_mapping=[0, 1, 1, 0], schedule="zero_bubble")
+    expected = nnx.jit(nnx.grad(lambda m: jnp.divide(*transformer.loss_fn(m, ids))))(model)
+    assert_close(Trainer(model, transformer.loss_fn, SGD, micro_batches=4, layout=layout).gradients(ids), expected)
