@@ -3,6 +3,7 @@
 import csv
 import math
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,11 @@ class Callback:
 
     Updates and epochs count from 1 over the trainer's life. With `updates_per_execution` above 1,
     `on_update` runs for each update once the whole device call has ended, and so does a stop.
+
+    To survive resuming, add `get_state()`, which returns JSON data, and `set_state(state)`.
     """
 
-    def on_start(self, trainer: Any) -> None:
+    def on_start(self, trainer: Any) -> bool | None:
         """Before the first update, and after any resuming."""
 
     def on_update(self, trainer: Any, update: int, logs: Logs) -> bool | None:
@@ -34,17 +37,21 @@ class Callback:
         """`logs` has the epoch's means and, with validation, "val_loss" and so on."""
 
     def on_end(self, trainer: Any) -> None:
-        """After the last checkpoint, and also after an error."""
+        """When `fit` finishes or a callback stops it, before the last checkpoint."""
+
+    def close(self) -> None:
+        """Last of all, after an error or a signal too."""
 
 
 class EarlyStopping(Callback):
     """Stops once `monitor` has not improved by more than `min_delta` for `patience` epochs in a row.
 
-    Each `fit`, a resumed one too, starts counting afresh.
+    Each `fit` counts afresh, but a resumed one carries on, and stays stopped if it had stopped.
 
     Args:
         mode: "min" or "max": which way is better.
-        restore_best: Loads the best epoch's model when `fit` ends, which restarts any EMA.
+        restore_best: Loads the best epoch's model when `fit` ends, which restarts any EMA. Until then it is
+            only in memory, so a resumed run warns if the best epoch came before the interruption.
     """
 
     def __init__(
@@ -62,9 +69,27 @@ class EarlyStopping(Callback):
         self._patience = whole_number("patience", patience)
         self._sign = 1 if one_of("mode", mode, ("min", "max")) == "min" else -1
         self._restore_best = flag("restore_best", restore_best)
+        self._model: Any = None
+        self.close()
 
-    def on_start(self, trainer: Any) -> None:
-        self._best, self._waited, self._model = math.inf, 0, None
+    def get_state(self) -> list[Any]:
+        return [self._best, self._waited, self._at_best]
+
+    def set_state(self, state: list[Any]) -> None:
+        self._best, self._waited, self._at_best = state
+
+    def close(self) -> None:
+        self.set_state([math.inf, 0, True])
+
+    def on_start(self, trainer: Any) -> bool:
+        if self._best == math.inf:
+            self._model = None
+        elif self._restore_best and self._at_best:
+            self._model = trainer.model
+        return self._waited >= self._patience
+
+    def on_update(self, trainer: Any, update: int, logs: Logs) -> None:
+        self._at_best = False
 
     def on_epoch(self, trainer: Any, epoch: int, logs: Logs) -> bool:
         if self._monitor not in logs:
@@ -74,13 +99,19 @@ class EarlyStopping(Callback):
             )
         self._waited += 1
         if (score := self._sign * logs[self._monitor]) < self._best - self._min_delta:
-            self._best, self._waited = score, 0
+            self._best, self._waited, self._at_best = float(score), 0, True
             self._model = trainer.model if self._restore_best else None
         return self._waited >= self._patience
 
     def on_end(self, trainer: Any) -> None:
-        if self._model is not None:
-            trainer.model, self._model = self._model, None
+        if self._restore_best and not self._at_best:
+            if self._model is None:
+                warnings.warn(
+                    "restore_best has no model: no epoch since this run started or resumed was the best.", stacklevel=2
+                )
+            else:
+                trainer.model, self._at_best = self._model, True
+        self._model = None
 
 
 class CSVLogger(Callback):
@@ -138,7 +169,7 @@ class TensorBoard(Callback):
     def on_epoch(self, trainer: Any, epoch: int, logs: Logs) -> None:
         self._write("epoch", trainer.updates, logs)
 
-    def on_end(self, trainer: Any) -> None:
+    def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import jax
@@ -9,6 +10,8 @@ import ipujax
 ipujax.configure(ipus=8)
 # Compiling dominates these tests. This skips only LLVM's passes, so buffers and memory stay as they are.
 jax.config.update("jax_disable_most_optimizations", True)
+# A suite started in the background inherits an ignored Ctrl-C, which some tests press.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")

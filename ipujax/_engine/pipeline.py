@@ -67,13 +67,6 @@ class Pipeline:
         self.groups = list(dict.fromkeys(map(tuple, adders.values())))
         self.group_of = {key: self.groups.index(tuple(phases)) for key, phases in adders.items()}
         self.owners = {i: schedule.mapping[phase.stage] for phase, code in codes.items() for i in code.writes}
-        for position in self.owners:
-            if traced.training and replicas > 1 and not jnp.issubdtype(shapes.state[position].dtype, jnp.inexact):
-                raise ValueError(
-                    f"The state {traced.names.state[position]} depends on the data and is "
-                    f"{shapes.state[position].dtype}, so {replicas} replicas cannot average it. Make it "
-                    "floating-point, return it as a metric, or use replicas=1."
-                )
 
     def _held(self, positions: Any) -> list[set[int]]:
         held: list[set[int]] = [set() for _ in range(self.schedule.devices)]
@@ -187,7 +180,7 @@ class Pipeline:
                 results = [jax.lax.dynamic_update_index_in_dim(old, new, micro_batch, 0) for old, new in pairs]
                 carry = carry._replace(results=results)
             if code.gradients:
-                weight = 1.0 if code.gradient_weight is None else value(code.gradient_weight)
+                weight = 1.0 if code.gradient_weight is None else jnp.float32(value(code.gradient_weight))
                 carry = self._accumulate(carry, device, value(code.gradients), weight)
         return carry
 
@@ -216,8 +209,8 @@ class Pipeline:
         seen: Any = count
         denominator: Any = count * self.replicas
         if self.traced.weighted:
-            counted = results[-2].sum()
-            results, seen, denominator = results[:-2], own[-1].sum(), jnp.where(counted > 0, counted, 1)
+            counted = jnp.float32(results[-2].sum())
+            results, seen, denominator = results[:-2], jnp.float32(own[-1].sum()), jnp.where(counted > 0, counted, 1)
         factor = final_factor(self.reduction, seen=seen, denominator=denominator, count=count)
         totals = [total * factor for total in carry.gradients]
         if self.replicas > 1:

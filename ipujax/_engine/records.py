@@ -10,8 +10,8 @@ import jax.numpy as jnp
 Vectors = dict[str, jax.Array]
 
 
-def _is_key(shape: Any) -> bool:
-    return jnp.issubdtype(shape.dtype, jax.dtypes.prng_key)
+def is_key(shape: Any) -> bool:
+    return hasattr(shape, "dtype") and jnp.issubdtype(shape.dtype, jax.dtypes.prng_key)
 
 
 class Record:
@@ -19,7 +19,7 @@ class Record:
 
     def __init__(self, shapes: Iterable[jax.ShapeDtypeStruct]) -> None:
         self.shapes = list(shapes)
-        self._plain = [jax.eval_shape(jax.random.key_data, s) if _is_key(s) else s for s in self.shapes]
+        self._plain = [jax.eval_shape(jax.random.key_data, s) if is_key(s) else s for s in self.shapes]
         self._starts = []
         self.sizes: Counter[str] = Counter()
         for shape in self._plain:
@@ -32,7 +32,7 @@ class Record:
             (
                 plain.dtype.name,
                 start,
-                jnp.ravel(jax.random.key_data(x) if _is_key(shape) else jnp.asarray(x, plain.dtype)),
+                jnp.ravel(jax.random.key_data(x) if is_key(shape) else jnp.asarray(x, plain.dtype)),
             )
             for x, shape, plain, start in zip(values, self.shapes, self._plain, self._starts, strict=True)
             if plain.size
@@ -66,7 +66,7 @@ class Record:
                 first = [offsets[dtype] + start if offsets else start]
                 flat = jax.lax.dynamic_slice(vectors[dtype], first, [plain.size], allow_negative_indices=False)
                 value = flat.reshape(plain.shape)
-            values.append(jax.random.wrap_key_data(value, dtype=shape.dtype) if _is_key(shape) else value)
+            values.append(jax.random.wrap_key_data(value, dtype=shape.dtype) if is_key(shape) else value)
         return values
 
 

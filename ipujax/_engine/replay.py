@@ -12,7 +12,7 @@ from ipujax._engine.storage import TrainState
 from ipujax._engine.update import Rule, summarise
 from ipujax._graph.faults import Fault, Watcher, first_fault
 from ipujax._graph.traced import Input, Role
-from ipujax._schedule.tasks import Kind, Link
+from ipujax._schedule.tasks import Kind, Link, Phase
 from ipujax.optim._trees import widen
 
 _KINDS = {"invalid": "invalid operation", "overflow": "overflow", "divide": "divide by zero"}
@@ -42,6 +42,13 @@ def find_fault(pipeline: Pipeline, rule: Rule, state: TrainState, frozen: Any, b
             return clocks[position][m] if role is Role.CLOCK else scale
         return {Role.WEIGHT: state.weights, Role.FROZEN: frozen}.get(role, running[m % pipeline.replicas])[position]
 
+    def watch(phase: Phase, m: int, equations: list[Any], values: Any) -> None:
+        derivatives = pipeline.codes[phase].stash_only
+        for equation in equations:
+            forward = phase.kind is Kind.FORWARD and id(equation) not in derivatives
+            watcher.place = f"stage {phase.stage}, {'forward' if forward else 'backward'} pass of micro-batch {m}"
+            watcher.run([equation], values)
+
     terms: list[list[Any]] = [[] for _ in state.weights]
     results = []
     tree: Any = jax.tree.structure(pipeline.traced.results)
@@ -49,10 +56,8 @@ def find_fault(pipeline: Pipeline, rule: Rule, state: TrainState, frozen: Any, b
         links: dict[Link, list[Any]] = {}
         watched = []
         for phase in phases:
-            direction = "forward" if phase.kind is Kind.FORWARD else "backward"
-            watcher.place = f"stage {phase.stage}, {direction} pass of micro-batch {m}"
             code = pipeline.codes[phase]
-            value = code.execute(partial(fetch, m), links.__getitem__, watcher.run)
+            value = code.execute(partial(fetch, m), links.__getitem__, partial(watch, phase, m))
             links |= {link: value(list(atoms)) for link, atoms in code.stores.items()}
             running[m % pipeline.replicas] |= value(code.writes)
             watched += [*value(code.writes).values(), *value(code.gradients).values()]

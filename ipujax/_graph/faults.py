@@ -70,6 +70,7 @@ class Watcher:
 
     def __init__(self, traps: Collection[str]) -> None:
         self.traps, self.place, self._order = traps, "", count()
+        self._enclosing: list[JaxprEqn] = []
 
     def run(self, equations: list[JaxprEqn], values: Values) -> None:
         run(equations, values, self._apply)
@@ -92,7 +93,10 @@ class Watcher:
             return outputs
         fault = first_fault(arguments)
         if fault is None:
-            if (inside := self._enter(equation, operands)) is not None:
+            self._enclosing.insert(0, equation)
+            inside = self._enter(equation, operands)
+            del self._enclosing[0]
+            if inside is not None:
                 return inside
             fault = self._classify(equation, operands, outputs)
         return [value if fault is None or _is_finite(value) else Faulty(value, fault) for value in outputs]
@@ -115,7 +119,7 @@ class Watcher:
         for kind, remark in kinds.items():
             if kind in self.traps:
                 operation = f"{name} ({shape_of(equation.outvars[0]).dtype}){remark}"
-                return Fault(next(self._order), kind, operation, source_line(equation), self.place)
+                return Fault(next(self._order), kind, operation, source_line(equation, *self._enclosing), self.place)
         return None
 
     def _enter(self, equation: JaxprEqn, operands: list[Any]) -> list[Any] | None:

@@ -81,6 +81,12 @@ class PhaseCode:
         return lambda atoms: jax.tree.map(lambda atom: read(values, [atom])[0], atoms)
 
     @property
+    def stash_only(self) -> set[int]:
+        """The ids of the equations that only prepare derivatives for a later phase."""
+        sent = replace(self, stores={link: atoms for link, atoms in self.stores.items() if not link.is_stash})
+        return set(map(id, self.equations)) - set(map(id, needed_for(self.equations, sent.outputs, effects=True)))
+
+    @property
     def rematerialises(self) -> bool:
         """Whether it has a `jax.checkpoint` that only a barrier keeps apart from the forward pass."""
         everything = (e for outer in self.equations for e in (outer, *nested(outer)))

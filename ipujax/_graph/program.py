@@ -11,6 +11,8 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params, primitives
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from ipujax._marks import CHECKPOINT, STAGE_ENTRY
+
 Atom = Var | Literal
 Values = dict[Var, Any]
 
@@ -46,7 +48,7 @@ def opened(jaxpr: Any) -> Program:
     return Program(list(body.invars), list(body.outvars), list(body.eqns), constants)
 
 
-def flatten(jaxpr: Any, *, final: bool, caller: Any = None) -> Program:
+def flatten(jaxpr: Any, *, final: bool) -> Program:
     """A jaxpr, open or closed, with its nested calls written out in place."""
     calls = _CALLS | _CUSTOM_CALLS if final else _CALLS
     equations: list[JaxprEqn] = []
@@ -70,6 +72,9 @@ def flatten(jaxpr: Any, *, final: bool, caller: Any = None) -> Program:
                 )
             if equation.primitive in calls:
                 outputs = inline(equation.params[calls[equation.primitive]], inputs, source)
+            elif equation.primitive is primitives.remat_p and not final and not _has_marks(equation):
+                outputs, kept = _trim_remat(equation.replace(invars=inputs, source_info=source))
+                equations.append(kept)
             else:
                 outputs = [Var(var.aval) for var in equation.outvars]
                 equations.append(equation.replace(invars=inputs, outvars=outputs, source_info=source))
@@ -77,7 +82,24 @@ def flatten(jaxpr: Any, *, final: bool, caller: Any = None) -> Program:
         return [renamed[atom] if isinstance(atom, Var) else atom for atom in body.outvars]
 
     inputs = [Var(var.aval) for var in _body(jaxpr).invars]
-    return Program(inputs, inline(jaxpr, inputs, caller), equations, constants)
+    return Program(inputs, inline(jaxpr, inputs, None), equations, constants)
+
+
+def _has_marks(equation: JaxprEqn) -> bool:
+    return any(is_named(inner, name) for inner in nested(equation) for name in (STAGE_ENTRY, CHECKPOINT))
+
+
+def _trim_remat(equation: JaxprEqn) -> tuple[list[Atom], JaxprEqn]:
+    """`nnx.remat` passes a module's every array through. Only what it uses should tie it to a stage."""
+    body, parameters = equation.params["jaxpr"], dict(equation.params)
+    passed = dict(zip(body.invars, equation.invars, strict=True))
+    computed = [not (isinstance(atom, Var) and atom in passed) for atom in body.outvars]
+    outputs = [Var(atom.aval) if own else passed[atom] for atom, own in zip(body.outvars, computed, strict=True)]
+    parameters["jaxpr"], used = dce_jaxpr(body, computed)
+    if isinstance(parameters["prevent_cse"], tuple):
+        parameters["prevent_cse"] = tuple(compress(parameters["prevent_cse"], used))
+    inputs, made = list(compress(equation.invars, used)), variables(compress(outputs, computed))
+    return outputs, equation.replace(invars=inputs, outvars=made, params=parameters)
 
 
 def _body(jaxpr: Any) -> Any:

@@ -11,6 +11,7 @@ from ipujax._graph.convolution import convolve
 from ipujax._graph.partials import convolve_in_half, multiply_in_half
 from ipujax._graph.program import PRODUCTS, Program, bind, flatten, nested, opened, read, run, shape_of
 from ipujax._precision import Precision
+from ipujax.optim._rounding import keep_rounding
 
 
 def rewriter(precision: Precision, on_cpu: bool) -> Callable[[Program], Program]:
@@ -36,7 +37,7 @@ def rewriter(precision: Precision, on_cpu: bool) -> Callable[[Program], Program]
         def narrow(atom: Any, value: Any) -> jax.Array:
             cast = casts.get(atom) if isinstance(atom, Var) else None
             if cast is None:
-                cast = jnp.asarray(value).astype(precision.compute)
+                cast = keep_rounding(jnp.asarray(value), precision.compute).astype(precision.compute)
             if isinstance(atom, Var):
                 casts[atom] = cast
             return cast
@@ -48,8 +49,8 @@ def rewriter(precision: Precision, on_cpu: bool) -> Callable[[Program], Program]
             floating = all(jnp.issubdtype(shape_of(atom).dtype, jnp.floating) for atom in equation.invars)
             if lowered and floating:
                 arguments = list(map(narrow, equation.invars, arguments))
-            result = product(equation, arguments, lowered and floating)
-            return [result.astype(shape_of(equation.outvars[0]).dtype)]
+            result = product(equation, arguments, lowered and floating).astype(shape_of(equation.outvars[0]).dtype)
+            return [keep_rounding(result, precision.compute) if floating else result]
 
         def replay(*arguments: Any) -> list[Any]:
             values = program.constants | dict(zip(program.inputs, arguments, strict=True))

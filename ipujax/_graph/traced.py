@@ -81,6 +81,20 @@ class Traced:
     def with_role(self, *roles: Role) -> dict[Var, int]:
         return {var: source.position for var, source in self.inputs.items() if source.role in roles}
 
+    def unaveraged_state(self) -> list[str]:
+        """Running state that has no mean over replicas."""
+        return [self.names.state[i] for i in self.writes if not jnp.issubdtype(self.shapes.state[i].dtype, jnp.inexact)]
+
+    def steering_state(self) -> list[str]:
+        """Running state that the objective reads, through which the replica count reaches the weights."""
+        if not self.writes:
+            return []
+        objective = self.program.outputs[len(jax.tree.leaves(self.results))]
+        running = self.with_role(Role.RUNNING)
+        return [
+            self.names.state[running[var]] for var in prune(self.program.equations, [objective])[1] if var in running
+        ]
+
 
 def trace_micro_batch(function: Callable[[Arguments], Outcome], shapes: Arguments, names: Arguments) -> Traced:
     jaxpr, outcome = jax.make_jaxpr(function, return_shape=True)(shapes)

@@ -1,5 +1,6 @@
 """Builds one traced micro-batch's program under any layout, choosing the cuts where the layout asks."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -59,6 +60,8 @@ class Builder:
 
     def build(self, layout: Layout, at_least: int = 1) -> Executables:
         """A forward pass gets `at_least` so many stages, so that the weights need not move for it."""
+        if self.traced.training and layout.replicas > 1:
+            self._check_replicated_state(layout.replicas)
         if layout.split is None:
             placement = place_by_marks(self.traced)
             if not self.traced.training:
@@ -72,6 +75,19 @@ class Builder:
             if budget is None or sum(bytes_needed(program, layout).values()) <= budget:
                 break
         return program  # if none fits, the smallest
+
+    def _check_replicated_state(self, replicas: int) -> None:
+        if names := self.traced.unaveraged_state():
+            raise ValueError(
+                f"The state {names[0]} depends on the data and is no float, so {replicas} replicas cannot average it. "
+                "Make it floating-point, return it as a metric, or use replicas=1."
+            )
+        if names := self.traced.steering_state():
+            warnings.warn(
+                f"The loss reads the running state {names[0]}, which each replica keeps for itself during an update, "
+                "so the trained weights will depend on `replicas`. Use replicas=1 for exactly the plain loop's.",
+                stacklevel=2,
+            )
 
     def build_at(self, layout: Layout, cuts: Cuts, stages: int) -> Executables:
         if (cuts, stages) not in self._passes:

@@ -73,7 +73,8 @@ def search(builder: Builder, base: Layout, devices: int) -> tuple[Layout, Table]
 
 
 def _layouts(builder: Builder, base: Layout, devices: int) -> Iterator[Layout]:
-    for depth, replicas in product(range(1, devices + 1), repeat=2):
+    alone = builder.traced.unaveraged_state() or builder.traced.steering_state()
+    for depth, replicas in product(range(1, devices + 1), [1] if alone else range(1, devices + 1)):
         if not jax.process_count() <= depth * replicas <= devices or builder.micro_batches % replicas:
             continue
         line = tuple(range(depth))

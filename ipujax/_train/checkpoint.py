@@ -61,6 +61,7 @@ def save(core: Core, path: Path) -> None:
         "epochs": position.epochs,
         "updates_in_epoch": position.updates_in_epoch,
         "updates_per_epoch": position.updates_per_epoch,
+        "fits": position.fits,
         "sums": position.means.as_json(),
         "passes": position.cursor.passes,
         "taken": position.cursor.taken,
@@ -107,11 +108,11 @@ def restore(core: Core, path: Path, weights_only: bool = False) -> None:
         record["taken"],
         base64.b64decode(iterator["bytes"]) if "bytes" in iterator else iterator["json"],
     )
-    counts = {name: record[name] for name in ("epochs", "updates_in_epoch", "updates_per_epoch")}
+    counts = {name: record[name] for name in ("epochs", "updates_in_epoch", "updates_per_epoch", "fits")}
     core.resident, core.feed = Resident(state, frozen), None
-    core.position = Position(
-        **counts, means=Means(record["sums"]), cursor=cursor, restored=True, first_epoch=record["epochs"]
-    )
+    folder = path.resolve().parent
+    core.position = position = Position(**counts, means=Means(record["sums"]), cursor=cursor, restored=True)
+    position.next_fit, position.chosen_from, position.directories = len(position.fits), folder, frozenset([folder])
 
 
 def _take(path: Path, arrays: dict[str, np.ndarray], names: Any, shapes: Any) -> Any:
@@ -136,6 +137,7 @@ def checkpoints_in(directory: Path) -> dict[int, Path]:
 
 def save_numbered(core: Core, directory: Path, keep: int) -> None:
     save(core, directory / f"update-{core.updates:08d}")
+    core.position.directories |= {directory.resolve()}
     if is_first():
         for _, old in sorted(checkpoints_in(directory).items())[:-keep]:
             archive.remove(old)

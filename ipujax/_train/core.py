@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from ipujax._engine.executables import Executables
 from ipujax._engine.mesh import to_host
@@ -149,9 +148,3 @@ def first_state(rule: Rule, arrays: Arguments) -> tuple[TrainState, TrainState]:
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(arrays)):
         return shapes, shapes
     return jax.tree.map(np.array, start(arrays.weights, state)), shapes
-
-
-def as_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    if not (callable(getattr(optimizer, "init", None)) and callable(getattr(optimizer, "update", None))):
-        raise TypeError(f"optimizer must be an Optax transformation, such as optax.adam(1e-3); got {optimizer!r}.")
-    return optax.with_extra_args_support(optimizer)

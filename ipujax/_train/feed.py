@@ -1,13 +1,14 @@
-"""Turns any iterable into epochs of checked batches, read ahead on a thread."""
+"""Turns any iterable into epochs of checked batches."""
 
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from ipujax._train.batch import Batch, as_batch
 from ipujax._train.position import Cursor, Position
+from ipujax._train.prefetch import Prefetcher
 from ipujax.data import Batches
 
 _END: Any = object()
@@ -19,8 +20,9 @@ class Item(NamedTuple):
 
 
 def is_one_batch(data: Any) -> bool:
-    leaves = data if isinstance(data, tuple) and data else [data]
-    return isinstance(data, Mapping) or all(hasattr(leaf, "shape") for leaf in leaves)
+    """A list is always taken for batches, and so is a tuple with no array directly in it."""
+    parts = data if isinstance(data, tuple) else [data]
+    return isinstance(data, Mapping) or any(hasattr(part, "shape") for part in parts)
 
 
 def check_source(data: Any, name: str) -> None:
@@ -36,15 +38,16 @@ class Feed:
 
     Attributes:
         dropped: Rows left out of each batch that did not divide, for the caller to report and clear.
+        failed: Whether reading raised, so that it cannot go on.
         cursor: How far the source has been read, which may be ahead of training.
     """
 
     def __init__(self, data: Any, position: Position, updates_per_epoch: int | None, micro_batches: int) -> None:
         self.data, self.updates_per_epoch, self._micro_batches = data, updates_per_epoch, micro_batches
         self.dropped: deque[tuple[int, int]] = deque()
-        self._ahead: deque[Future[Any]] = deque()
+        self.failed = False
         self._offered: deque[Item] = deque()
-        self._epoch: Iterator[Item] | None = None
+        self._epoch: Prefetcher[Item] | None = None
         self._iterator: Any = None
         self.cursor = position.cursor
         midway = self.cursor.taken > 0
@@ -53,18 +56,19 @@ class Feed:
                 f"The checkpoint is in the middle of an epoch of updates_per_epoch={position.updates_per_epoch}, "
                 f"but this fit has {updates_per_epoch}. Use the same value, or restore with weights_only=True."
             )
-        if position.updates_per_epoch != updates_per_epoch or not self._seek(position.restored):
+        if position.updates_per_epoch != updates_per_epoch or not self._seek(position):
             self._iterator = None
             self.cursor = position.cursor = Cursor(self.cursor.passes + midway if isinstance(data, Batches) else 0)
             position.begin_epoch()
-        position.updates_per_epoch, position.restored = updates_per_epoch, False
+        position.updates_per_epoch, position.source, position.restored = updates_per_epoch, data, False
 
     def _open(self) -> Any:
         return self.data.epoch(self.cursor.passes) if isinstance(self.data, Batches) else iter(self.data)
 
-    def _seek(self, restored: bool) -> bool:
+    def _seek(self, position: Position) -> bool:
         """Moves the source to the cursor. False if the cursor is about other data."""
-        if not restored and not isinstance(self.data, Batches):
+        ours = position.restored or self.data is position.source
+        if not ours and not isinstance(self.data, Batches):
             return False
         passes, taken, state = self.cursor
         self._iterator = self._open()
@@ -73,52 +77,48 @@ class Feed:
                 if state is not None:
                     self._iterator.set_state(state)
             except (ValueError, TypeError, KeyError) as error:
-                if not restored:
+                if not position.restored:
                     return False
                 raise ValueError(
                     f"The checkpoint's data position does not suit this data: {error} To train on other data, "
                     "restore with weights_only=True and use a new checkpoint_dir."
                 ) from error
             return True
-        if not restored:
-            return False
-        if passes or taken:
+        once = self._iterator is self.data
+        if not ours or (once and not position.restored):  # a live iterator is where it was left
+            return ours
+        if taken or (passes and position.restored):
             warnings.warn(
                 f"This {type(self.data).__name__} cannot save its position, so it is skipped forward to batch {taken} "
                 f"of pass {passes + 1}. The run is exact only if it yields the same batches at every start.",
                 stacklevel=2,
             )
-        # Earlier passes are read too, since they may have advanced a seeded shuffle.
-        for _ in range(0 if self._iterator is self.data or isinstance(self.data, Batches) else passes):
+        # A new process reads the earlier passes too, since they may have advanced a seeded shuffle.
+        for _ in range(passes if position.restored and not once and not isinstance(self.data, Batches) else 0):
             deque(self._iterator, maxlen=0)
             self._iterator = self._open()
         if any(next(self._iterator, _END) is _END for _ in range(taken)):
             raise ValueError(
-                f"The checkpoint was taken after {taken} batches, but the data has fewer. Pass the same data."
+                f"Training had taken {taken} batches of a pass, but the data has fewer. Pass the same data."
             )
         return True
 
     def epoch(self, done: int, ahead: int) -> Generator[Item, None, None]:
         """The rest of an epoch that has made `done` updates. Items not yet consumed are yielded again."""
         if self._epoch is None:
-            self._epoch = self._read_epoch(done)
+            self._epoch = Prefetcher(self._guarded(self._read_epoch(done)))
         yield from list(self._offered)
-        wait(self._ahead)
-        reader = ThreadPoolExecutor(1, thread_name_prefix="ipujax-prefetch")
-        try:
-            while True:
-                while ahead and len(self._ahead) <= ahead:
-                    self._ahead.append(reader.submit(next, self._epoch, _END))
-                item = self._ahead[0].result() if self._ahead else next(self._epoch, _END)
-                if item is _END:
-                    self._ahead.clear()
-                    return
-                if self._ahead:
-                    self._ahead.popleft()
+        with closing(self._epoch.read(ahead)) as items:
+            for item in items:
                 self._offered.append(item)
                 yield item
-        finally:
-            reader.shutdown(wait=False)
+
+    def _guarded(self, items: Iterator[Item]) -> Iterator[Item]:
+        try:
+            yield from items
+        except BaseException:
+            self.failed = True
+            raise
 
     def end_epoch(self) -> Cursor:
         self._epoch = None

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import GeneratorType
 from typing import Any
@@ -24,11 +25,12 @@ from ipujax._train.history import History
 from ipujax._train.inference import evaluate, finite_batches
 from ipujax._train.position import as_logged
 from ipujax._train.progress import Reporter
+from ipujax._train.resume import enter_fit, restore_if_ahead
 from ipujax._train.signals import held_back
 from ipujax.data import Batches
 from ipujax.optim import DynamicScale
 
-_HOOKS = ("on_start", "on_update", "on_epoch", "on_end")
+_HOOKS = ("on_start", "on_update", "on_epoch", "on_end", "close")
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -76,68 +78,82 @@ class Fit:
     def __init__(self, trainer: Any, core: Core, options: Options) -> None:
         self.trainer, self.core, self.options = trainer, core, options
         self._length = options.updates_per_epoch or _count_updates(options.data, core.rule.micro_batches)
-        self._last_epoch = self._resume()
+        directory = options.checkpoint_dir
+        self._resumed = None if directory is None else restore_if_ahead(core, directory)
+        core.resident.require_values()
+        self._entry = enter_fit(core, directory, options.epochs, options.max_updates, self._resumed is not None)
+        self._last_epoch = self._entry["last_epoch"]
         self._updates = self._saved_at = core.updates
         self._unsaved = self._stop = self._told_of_floor = False
         self._signals: list[int] = []
         self._history = History(self._updates)
         self._reporter = Reporter(self._last_epoch, self._length, options.progress and is_first())
-        feed, core.feed = core.feed, None  # put back only if this fit ends cleanly
-        if not (feed and feed.data is options.data and feed.updates_per_epoch == options.updates_per_epoch):
-            feed = Feed(options.data, core.position, options.updates_per_epoch, core.rule.micro_batches)
-        self._feed: Feed = feed
 
-    def _resume(self) -> int:
-        """Restores a checkpoint that is ahead of the trainer. Returns the epoch to stop after."""
-        core, directory = self.core, self.options.checkpoint_dir
-        if directory is None:
-            core.position.first_epoch = core.position.epochs
-        first, last = core.position.first_epoch, core.position.first_epoch + self.options.epochs
-        if directory is not None:
-            directory.mkdir(parents=True, exist_ok=True)
-            found = checkpoint.checkpoints_in(directory)
-            if largest(newest := max(found, default=0)) > core.updates:
-                if largest(-newest) != -largest(newest):
-                    raise ValueError(f"The processes see different checkpoints in {directory}. Use a shared folder.")
-                checkpoint.restore(core, found[newest])
-                core.position.first_epoch = first
-                epochs = max(last - core.position.epochs, 0)
-                left = f"{epochs} epoch(s)"
-                if self._length:
-                    updates = epochs * self._length - core.position.updates_in_epoch
-                    left = f"{max(min(updates, (self.options.max_updates or math.inf) - core.updates), 0)} update(s)"
-                say(f"Resuming from {found[newest]} at update {core.updates}; {left} left.")
-        core.resident.require_values()
-        return last
+    @cached_property
+    def _feed(self) -> Feed:
+        """Made only once there is work, since making it moves the position."""
+        core, options, feed = self.core, self.options, self.core.feed
+        if (
+            not feed
+            or feed.failed
+            or feed.data is not options.data
+            or feed.updates_per_epoch != options.updates_per_epoch
+        ):
+            feed = core.feed = Feed(options.data, core.position, options.updates_per_epoch, core.rule.micro_batches)
+        return feed
 
     def run(self) -> History:
+        core, directory = self.core, self.options.checkpoint_dir
         with ExitStack() as cleanup:
-            if self.options.checkpoint_dir is not None:
+            if directory is not None:
                 self._signals = cleanup.enter_context(held_back(*_STOPPING, patience=1))
-            for callback in self.options.callbacks:
-                getattr(callback, "on_start", lambda _: None)(self.trainer)
-                cleanup.callback(getattr(callback, "on_end", lambda _: None), self.trainer)
+            for name, callback in self._named_callbacks():
+                if name in self._entry["callbacks"]:
+                    callback.set_state(self._entry["callbacks"][name])
+                cleanup.callback(getattr(callback, "close", lambda: None))
             cleanup.callback(self._reporter.close)
+            self._call("on_start")
+            self._say_what_is_left()
             try:
-                while self.core.position.epochs < self._last_epoch and not self._should_stop():
+                while core.position.epochs < self._last_epoch and not self._should_stop():
                     self._epoch()
             except BaseException:
                 # Other processes may be anywhere, and saving needs them all.
-                if jax.process_count() == 1 and self.options.checkpoint_dir and self.core.is_finite():
+                if jax.process_count() == 1 and directory is not None and core.is_finite():
                     self._save()
                 raise
-            self._save()
-            if not self._signals:
-                self.core.position.first_epoch = min(self._last_epoch, self.core.position.epochs)
-            elif self.options.checkpoint_dir:
-                say(f"Interrupted at update {self._updates}; run again to resume from {self.options.checkpoint_dir}.")
+            if self._should_stop() and self._signals:
+                self._save()
+                say(f"Interrupted at update {self._updates}; run again to resume from {directory}.")
+            else:
+                resident = core.resident
+                self._call("on_end")
+                self._unsaved |= core.resident is not resident  # a callback loaded other weights
+                self._save()
+                core.position.next_fit += 1
         return self._history
 
+    def _named_callbacks(self) -> list[tuple[str, Any]]:
+        return [(f"{index}:{type(each).__name__}", each) for index, each in enumerate(self.options.callbacks)]
+
+    def _say_what_is_left(self) -> None:
+        position = self.core.position
+        epochs = 0 if self._stop or self._updates_left() <= 0 else max(self._last_epoch - position.epochs, 0)
+        left = f"{epochs} epoch(s)"
+        if self._length:
+            updates = min(epochs * self._length - position.updates_in_epoch, self._updates_left())
+            left = f"{max(updates, 0)} update(s)"
+        if self._resumed is not None:
+            say(f"Resuming from {self._resumed} at update {self._updates}; {left} left.")
+        elif not epochs:
+            say(f"This fit has nothing left to do at update {self._updates}.")
+
     def _should_stop(self) -> bool:
+        """The processes of a job agree on it."""
         if self.options.checkpoint_dir is not None and (number := largest(max(self._signals, default=0))):
             self._signals[:] = [number]
             return True
-        return self._stop or self._updates_left() <= 0
+        return bool(self.options.callbacks and largest(self._stop)) or self._updates_left() <= 0
 
     def _updates_left(self) -> float:
         return (self.options.max_updates or math.inf) - self._updates
@@ -149,11 +165,12 @@ class Fit:
             for group in _groups(items, size, self._updates_left):
                 # Stopping only once more data is known to exist lets a finished epoch end properly.
                 if self._should_stop():
-                    core.feed = self._feed
                     return
                 if self._updates - self._saved_at >= (options.checkpoint_every or 1000):
                     self._save()
                 self._train(group)
+                if self._updates_left() <= 0 and position.updates_in_epoch != self._length:
+                    return
         self._report_dropped_rows()
         if not core.is_finite():
             raise self._diverged("a weight or running statistic")
@@ -167,9 +184,8 @@ class Fit:
             self._unsaved = True
         self._history._add_epoch(position.epochs, self._updates, logs)
         self._reporter.end_epoch(position.epochs, done, logs)
-        self._call("on_epoch", position.epochs, logs)
+        self._call("on_epoch", position.epochs, dict(logs))
         self._save()
-        core.feed = self._feed if position.epochs == self._last_epoch or self._should_stop() else None
 
     def _train(self, group: list[Item]) -> None:
         core, position = self.core, self.core.position
@@ -236,10 +252,13 @@ class Fit:
                 )
             self._history.dropped_rows += dropped
 
-    def _call(self, hook: str, count: int, logs: dict[str, Any]) -> None:
+    def _call(self, hook: str, *arguments: Any) -> None:
         for callback in self.options.callbacks:
-            if hasattr(callback, hook) and getattr(callback, hook)(self.trainer, count, dict(logs)):
+            if hasattr(callback, hook) and getattr(callback, hook)(self.trainer, *arguments):
                 self._stop = True
+        # Kept up to date, so that a callback's own `trainer.save` has it too.
+        stateful = [(name, each) for name, each in self._named_callbacks() if hasattr(each, "get_state")]
+        self._entry["callbacks"] = {name: callback.get_state() for name, callback in stateful}
 
     def _save(self) -> None:
         if self.options.checkpoint_dir is None or not self._unsaved:

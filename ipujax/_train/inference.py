@@ -110,4 +110,4 @@ def predict(core: Core, inputs: Any, fn: Callable[..., Any], ema: bool, batch_si
 
 def _is_opaque(inputs: Any) -> bool:
     """A loader of some other library, rather than a pytree of arrays."""
-    return not is_one_batch(inputs) and jax.tree.leaves(inputs) == [inputs]
+    return not is_one_batch(inputs) and jax.tree_util.all_leaves([inputs])

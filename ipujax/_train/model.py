@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ipujax._engine.records import is_key
 from ipujax._graph.traced import Arguments, is_under
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
@@ -32,7 +33,7 @@ class Parts:
         self._trees: list[Any] = [jax.tree.structure(tree) for tree in trees[1:]]
         self.weight_tree = self._trees[0]
         self._state_paths = [path for path, _ in nnx.to_flat_state(trees[3])] if self._is_nnx else []
-        self._key_types = [leaf.dtype if _is_key(leaf) else None for leaf in jax.tree.leaves(trees[3])]
+        self._key_types = [leaf.dtype if is_key(leaf) else None for leaf in jax.tree.leaves(trees[3])]
         self.names = _names(trees)
         self.aliases = _aliases(model, [*self.names.weights, *self.names.frozen]) if self._is_nnx else {}
         if not self.names.weights:
@@ -96,7 +97,7 @@ class Parts:
             )
         after = []
         for name, new, old, start in zip(self.names.state, leaves, before, given, strict=True):
-            new = old if new is start else jax.random.key_data(new) if _is_key(new) else jnp.asarray(new, old.dtype)
+            new = old if new is start else jax.random.key_data(new) if is_key(new) else jnp.asarray(new, old.dtype)
             if new.shape != old.shape:
                 raise ValueError(f"The state {name} changed shape from {old.shape} to {new.shape}; it must keep one.")
             after.append(new)
@@ -163,16 +164,12 @@ def _join(keys: Sequence[Any]) -> str:
     return "/".join(map(str, keys))
 
 
-def _is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _is_float(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype if hasattr(leaf, "dtype") else type(leaf), jnp.inexact)
 
 
 def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
-    shape = jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
+    shape = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
     shape = shape if hasattr(shape, "dtype") else np.asarray(shape)
     return jax.ShapeDtypeStruct(shape.shape, jax.dtypes.canonicalize_dtype(shape.dtype))
 
@@ -180,4 +177,4 @@ def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
 def _to_host(leaf: Any) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return _shape(leaf)
-    return np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf, _shape(leaf).dtype)
+    return np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf, _shape(leaf).dtype)

@@ -1,6 +1,8 @@
 """How far training has come through its epochs and its data."""
 
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,12 +47,15 @@ def as_logged(value: Any) -> Any:
 
 @dataclass
 class Position:
-    """Attributes:
-    epochs, updates_in_epoch, means: Finished epochs, and what the unfinished one has done.
-    cursor: After the last batch that was trained on.
-    restored: Whether the cursor comes from a checkpoint, so that a source must be moved to it.
-    first_epoch: Where the `epochs=` of a `fit` with checkpoints counts from. It is not saved, so
-        that a script run again aims for the same epoch.
+    """Where training stands. Checkpoints hold the fields down to `fits`.
+
+    Attributes:
+        epochs, updates_in_epoch, means: Finished epochs, and what the unfinished one has done.
+        cursor: After the last batch that was trained on.
+        fits: An entry for each call of `fit` so far; `next_fit` is the one that the next call takes up.
+        source: The data that the cursor is about. With `restored`, it is whatever comes next.
+        directory, directories: The last `fit`'s checkpoint folder, and all that hold this run.
+        chosen_from: The folder of a checkpoint that the user restored by name.
     """
 
     epochs: int = 0
@@ -58,8 +63,16 @@ class Position:
     updates_per_epoch: int | None = None
     means: Means = field(default_factory=Means)
     cursor: Cursor = field(default_factory=Cursor)
+    fits: list[dict[str, Any]] = field(default_factory=list)
+    next_fit: int = 0
+    source: Any = None
     restored: bool = False
-    first_epoch: int = 0
+    directory: Path | None = None
+    directories: frozenset[Path] = frozenset()
+    chosen_from: Path | None = None
+
+    def copy(self) -> "Position":
+        return replace(self, means=Means(self.means.as_json()), fits=deepcopy(self.fits))
 
     def begin_epoch(self) -> None:
         self.updates_in_epoch, self.means = 0, Means()

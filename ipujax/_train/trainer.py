@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,11 @@ from ipujax._plan.search import search
 from ipujax._precision import Precision
 from ipujax._train import checkpoint, inference
 from ipujax._train.batch import as_batch
-from ipujax._train.core import Core, as_optimizer, first_state, stored_arrays
+from ipujax._train.core import Core, first_state, stored_arrays
 from ipujax._train.fit import Fit, Options
 from ipujax._train.history import History
 from ipujax._train.model import Parts
-from ipujax._train.position import Means
+from ipujax._train.optimizer import as_optimizer, unbox_keys
 from ipujax._train.programs import Problem
 from ipujax._train.resident import Resident
 from ipujax.optim._accumulate import REDUCTIONS
@@ -130,7 +130,7 @@ class Trainer:
     @property
     def optimizer_state(self) -> optax.OptState:
         """An independent copy."""
-        return _own(self._core.resident.fetch("optimizer"))
+        return unbox_keys(_own(self._core.resident.fetch("optimizer")))
 
     def step(self, batch: Any) -> dict[str, jax.Array]:
         """One weight update, from a pytree of arrays whose rows divide into the micro-batches.
@@ -278,7 +278,9 @@ class Trainer:
         core, other = self._core, copy.copy(self)
         state = core.resident.state if core.resident.slots is None else core.resident.fetch_all()
         other._core = Core(core.problem, layout, Resident(state, core.resident.frozen))
-        other._core.position = replace(core.position, means=Means(core.position.means.as_json()))
+        other._core.position = core.position.copy()
+        if core.feed is not None and isinstance(core.feed.data, Iterator):  # it can be read only once
+            other._core.feed, core.feed = core.feed, None
         return other
 
 

@@ -8,6 +8,11 @@ import jax.numpy as jnp
 HALF_TYPES = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
 
 
+def keep_rounding(x: jax.Array, dtype: Any) -> jax.Array:
+    """Use it beside a cast to or from `dtype`: XLA skips a round trip through bfloat16."""
+    return jax.lax.reduce_precision(x, 8, 7) if jnp.dtype(dtype) == jnp.bfloat16 else x
+
+
 def stochastic_round(x: jax.Array, dtype: Any, key: jax.Array) -> jax.Array:
     """Rounds float32 `x` to one of its two neighbours in `dtype`, so that the mean is `x`.
 
@@ -16,7 +21,7 @@ def stochastic_round(x: jax.Array, dtype: Any, key: jax.Array) -> jax.Array:
     if jnp.dtype(dtype) not in HALF_TYPES:
         raise ValueError(f"Stochastic rounding goes to float16 or bfloat16, not {jnp.dtype(dtype)}.")
     x = jnp.asarray(x, jnp.float32)
-    nearest = x.astype(dtype)
+    nearest = keep_rounding(x, dtype).astype(dtype)
     error = x - nearest.astype(jnp.float32)
     other = jnp.nextafter(nearest, jnp.where(error > 0, jnp.inf, -jnp.inf).astype(dtype))
     gap = other.astype(jnp.float32) - nearest.astype(jnp.float32)

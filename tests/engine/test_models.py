@@ -279,3 +279,35 @@ def test_marks_do_nothing_outside_a_trainer():
     x = jnp.arange(3.0)
     assert_close(jax.jit(jax.grad(marked))(x), 4 * jnp.cos(x))
     assert marked(x) == (4 * jnp.sin(x)).sum()
+
+
+def test_an_optimizer_with_a_random_key():
+    trainer = check(chain(2), mse, pairs(4), optimizer=optax.noisy_sgd(0.1, key=0))
+    assert jnp.issubdtype(trainer.optimizer_state[0].rng_key.dtype, jax.dtypes.prng_key)
+
+
+def test_a_remat_of_the_whole_module_uses_only_what_it_reads():
+    class Rematted(nnx.Module):
+        def __init__(self):
+            self.layers = nnx.List([nnx.Linear(4, 4, rngs=nnx.Rngs(i)) for i in range(2)])
+            self.norms = nnx.List([nnx.BatchNorm(4, rngs=nnx.Rngs(i)) for i in range(2)])
+
+        def __call__(self, x):
+            for i in range(2):
+                with stage(i):
+                    x = nnx.remat(lambda net, x: net.norms[i](jnp.tanh(net.layers[i](x))))(self, x)  # noqa: B023
+            return x
+
+    for layout in (Layout(), Layout(split=["layers/1"])):
+        stages = check(Rematted(), mse, pairs(16), layout).plan(pairs(16)).stages
+        assert [sorted(summary.layers) for summary in stages] == [[f"layers/{i}", f"norms/{i}"] for i in range(2)]
+
+
+def test_state_that_the_loss_reads_is_exact_on_one_replica_and_warns_on_more():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.SpectralNorm(nnx.Linear(4, 4, rngs=rngs), rngs=rngs), nnx.Linear(4, 4, rngs=rngs))
+    trainer = Trainer(model, mse, SGD, micro_batches=2)
+    assert_close(trainer.with_layout(Layout(split=["layers/1"])).gradients(pairs(4)), trainer.gradients(pairs(4)))
+    assert trainer.autoplan(pairs(4), devices=2).replicas == 1
+    with pytest.warns(UserWarning, match="will depend on `replicas`"):
+        trainer.with_layout(Layout(replicas=2)).plan(pairs(4))

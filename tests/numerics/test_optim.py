@@ -103,7 +103,10 @@ def test_the_automatic_scale_keeps_graphcores_period_and_limits():
     ("dtype", "low", "gap"), [("float16", 1, 2**-10), ("bfloat16", -2, 2**-7), ("float16", 0, 2**-24)]
 )
 def test_stochastic_rounding_picks_a_neighbour_without_bias(dtype, low, gap):
-    rounded = np.asarray(optim.stochastic_round(jnp.full(20000, low + gap / 4), dtype, jax.random.key(0)), float)
+    rounded = np.asarray(
+        jax.jit(optim.stochastic_round, static_argnums=1)(jnp.full(20000, low + gap / 4), dtype, jax.random.key(0)),
+        float,
+    )
     assert set(rounded) == {low, low + gap}
     assert (rounded > low).mean() == pytest.approx(0.25, abs=0.01)
     exact = jnp.array([0, 1.5, -np.inf, np.inf])

@@ -82,10 +82,11 @@ def test_the_budget_moves_the_cut():
             x = x @ weight
         return x.sum()
 
-    weights, batch = [np.ones((256, 128), "f4"), *[np.ones((128, 128), "f4")] * 5], np.ones((2, 1))
+    weights, batch = [np.ones((512, 128), "f4"), *[np.ones((128, 128), "f4")] * 5], np.ones((2, 1))
     free = Trainer(weights, loss_fn, SGD, micro_batches=2, layout=Layout(split=2))
     bounded = free.with_layout(Layout(split=2, budget=free.plan(batch).peak_bytes - 1)).plan(batch)
-    assert bounded.memory.fits or len(bounded.stages[0].layers) <= len(free.plan(batch).stages[0].layers)
+    assert bounded.memory.fits
+    assert [len(plan.stages[0].layers) for plan in (free.plan(batch), bounded)] == [3, 2]
 
 
 def test_autoplan_prefers_replicas_until_memory_forbids(capsys):

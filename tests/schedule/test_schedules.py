@@ -67,9 +67,10 @@ def play(schedule, training):
 
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.parametrize(("training", "recompute"), [(True, False), (True, True), (False, False)])
-def test_every_small_schedule_is_valid(name, training, recompute):
+@pytest.mark.parametrize("counts", [[1, 2, 5], pytest.param([3, 4, 9], marks=pytest.mark.slow)], ids=str)
+def test_every_small_schedule_is_valid(name, training, recompute, counts):
     kinds = "F" if not training else "FBW" if name == "zero_bubble" else "FB"
-    for mapping, count in product(MAPPINGS, [1, 2, 3, 4, 5, 9]):
+    for mapping, count in product(MAPPINGS, counts):
         done = play(Schedule(name, mapping, count, recompute=recompute, training=training), training)
         assert len(done) == len(kinds) * len(mapping) * count
         for phase in product(kinds, range(len(mapping))):
