@@ -4,25 +4,22 @@ import math
 import signal
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from types import GeneratorType
 from typing import Any
 
 import jax
 import numpy as np
 
-from ipujax._checks import whole_number
 from ipujax._engine.update import Report
 from ipujax._hosts import is_first, largest, say
 from ipujax._train import checkpoint
 from ipujax._train.core import Core
-from ipujax._train.feed import Feed, Item, check_source
+from ipujax._train.feed import Feed, Item
+from ipujax._train.fit_options import Options
 from ipujax._train.history import History
-from ipujax._train.inference import evaluate, finite_batches
+from ipujax._train.inference import evaluate
 from ipujax._train.position import as_logged
 from ipujax._train.progress import Reporter
 from ipujax._train.resume import enter_fit, restore_if_ahead
@@ -30,48 +27,7 @@ from ipujax._train.signals import held_back
 from ipujax.data import Batches
 from ipujax.optim import DynamicScale
 
-_HOOKS = ("on_start", "on_update", "on_epoch", "on_end", "close")
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
-
-
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `Trainer.fit`."""
-
-    data: Any
-    epochs: int
-    updates_per_epoch: int | None
-    max_updates: int | None
-    updates_per_execution: int
-    prefetch: int
-    validation: Any
-    checkpoint_dir: Path | None
-    checkpoint_every: int | None
-    keep_checkpoints: int | None
-    callbacks: Sequence[Any]
-    progress: bool
-
-    def __post_init__(self) -> None:
-        whole_number("prefetch", self.prefetch, minimum=0)
-        whole_number("epochs", self.epochs)
-        whole_number("updates_per_execution", self.updates_per_execution)
-        for name in ("updates_per_epoch", "max_updates", "checkpoint_every", "keep_checkpoints"):
-            if (value := getattr(self, name)) is not None:
-                whole_number(name, value)
-        if self.checkpoint_dir is None and (self.checkpoint_every or self.keep_checkpoints):
-            raise ValueError("checkpoint_every and keep_checkpoints need somewhere to save: pass checkpoint_dir= too.")
-        check_source(self.data, "data")
-        if isinstance(self.data, Batches) and self.data.repeat and self.updates_per_epoch is None:
-            raise ValueError("These Batches repeat for ever, so say how long an epoch is with updates_per_epoch=.")
-        if self.validation is not None:
-            finite_batches(self.validation, "validation")
-            if isinstance(self.validation, GeneratorType) and self.epochs > 1:
-                raise ValueError("validation is a generator, which would run dry after one epoch. Make it a list.")
-        for callback in self.callbacks:
-            if not any(hasattr(callback, hook) for hook in _HOOKS) or isinstance(callback, type):
-                raise TypeError(
-                    f"A callback is an object with some of the methods {', '.join(_HOOKS)}; got {callback!r}."
-                )
 
 
 class Fit:

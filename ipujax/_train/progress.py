@@ -18,6 +18,7 @@ class Reporter:
         self._console = Console()
         self._live = self._console.is_jupyter or (self._console.is_terminal and not self._console.is_dumb_terminal)
         self._bar: Progress | None = None
+        self._cell: Any = None
         self._start: tuple[float, int] | None = None  # after the first call, which compiles
         self._updates, self._rate, self._reported = 0, 0.0, time.monotonic()
 
@@ -37,21 +38,19 @@ class Reporter:
                 print(f"{head}  {tail}", flush=True)
             return
         if self._bar is None:
-            columns = (
-                TextColumn("{task.description}", markup=False),
-                TextColumn("{task.fields[tail]}", markup=False),
-            )
-            self._bar = Progress(
-                columns[0],
-                BarColumn(20),
-                columns[1],
-                console=self._console,
-                transient=True,
-                auto_refresh=False,
-            )
+            left, right = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[tail]}"))
+            self._bar = Progress(left, BarColumn(20), right, console=self._console, transient=True, auto_refresh=False)
             self._bar.add_task(head, total=self._length, tail=tail)
+        self._bar.update(self._bar.task_ids[0], description=head, completed=done, tail=tail)
+        if not self._console.is_jupyter:
             self._bar.start()
-        self._bar.update(self._bar.task_ids[0], description=head, completed=done, tail=tail, refresh=True)
+            self._bar.refresh()
+        elif self._cell is None:  # rich's own live display would need ipywidgets
+            from IPython.display import display
+
+            self._cell = display(self._bar.make_tasks_table(self._bar.tasks), display_id=True)
+        else:
+            self._cell.update(self._bar.make_tasks_table(self._bar.tasks))
 
     def end_epoch(self, epoch: int, done: int, logs: Mapping[str, Any]) -> None:
         self.close()
@@ -60,9 +59,11 @@ class Reporter:
             print("  ".join(self._describe(epoch, done, logs)), flush=True)
 
     def close(self) -> None:
-        if self._bar is not None:
+        if self._cell is not None:
+            self._cell.update({"text/plain": ""}, raw=True)
+        elif self._bar is not None:
             self._bar.stop()
-            self._bar = None
+        self._bar = self._cell = None
 
     def _describe(self, epoch: int, done: int, logs: Mapping[str, Any]) -> tuple[str, str]:
         head = f"epoch {epoch}/{self._last_epoch}  update {done}" + (f"/{self._length}" if self._length else "")

@@ -55,8 +55,9 @@ def enter_fit(
     old: dict[str, Any] = (
         position.fits[index] if index < len(position.fits) else {"first_epoch": position.epochs, "callbacks": {}}
     )
-    entry = old | {"last_epoch": old["first_epoch"] + epochs, "max_updates": max_updates}
-    if index + 1 < len(position.fits) and (entry == old or entry["last_epoch"] <= position.epochs):
+    last_epoch = old["first_epoch"] + epochs
+    entry = old | {"last_epoch": last_epoch, "max_updates": max_updates}
+    if index + 1 < len(position.fits) and (entry == old or last_epoch <= position.epochs):
         return entry | {"last_epoch": position.epochs}
     position.fits = [*position.fits[:index], entry]
     return entry

@@ -23,7 +23,8 @@ from ipujax._precision import Precision
 from ipujax._train import checkpoint, inference
 from ipujax._train.batch import as_batch
 from ipujax._train.core import Core, first_state, stored_arrays
-from ipujax._train.fit import Fit, Options
+from ipujax._train.fit import Fit
+from ipujax._train.fit_options import Options
 from ipujax._train.history import History
 from ipujax._train.model import Parts
 from ipujax._train.optimizer import as_optimizer, unbox_keys

@@ -1,7 +1,7 @@
 """Loss scales. Each is a first value, a rule for the next one, and whether it skips bad updates."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
@@ -24,6 +24,13 @@ class ScaleState(NamedTuple):
 def _require(condition: bool, message: str) -> None:
     if not condition:
         raise ValueError(message)
+
+
+def _make_floats(scale: Any) -> None:
+    """JAX would take 2**40 for an int32."""
+    for field in fields(scale):
+        if field.type is float:
+            object.__setattr__(scale, field.name, float(getattr(scale, field.name)))
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,7 @@ class DynamicScale:
 
     def __post_init__(self) -> None:
         whole_number("growth_interval", self.growth_interval)
+        _make_floats(self)
         _require(self.growth_factor >= 1, f"growth_factor must be at least 1, got {self.growth_factor}.")
         _require(0 < self.backoff_factor < 1, f"backoff_factor must be between 0 and 1, got {self.backoff_factor}.")
         limits = np.finfo(np.float32)
@@ -100,6 +108,7 @@ class AutomaticScale:
 
     def __post_init__(self) -> None:
         whole_number("update_frequency", self.update_frequency)
+        _make_floats(self)
         for name, least in (("initial", 1), ("increase_factor", 2), ("maximum", 2)):
             value = getattr(self, name)
             _require(

@@ -81,7 +81,9 @@ def test_a_static_scale_divides_and_applies_even_nan():
 
 
 def test_a_dynamic_scale_skips_backs_off_and_grows():
-    optimizer = optim.loss_scaled(optax.sgd(1.0, momentum=0.5), optim.DynamicScale(initial=8, growth_interval=2))
+    optimizer = optim.loss_scaled(
+        optax.sgd(1.0, momentum=0.5), optim.DynamicScale(initial=8, growth_interval=2, maximum=2**40)
+    )
     w, states = run(optimizer, [8.0, np.inf, 4.0, 4.0], 0.0)
     assert [state.loss_scale for state in states] == [8, 4, 4, 8]
     assert (w, states[-1].skipped_updates) == (-1 - 1.5 - 1.75, 1)

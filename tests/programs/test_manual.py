@@ -1,0 +1,69 @@
+"""The manual's examples and the notebooks run, and the code keeps to the manual's architecture."""
+
+import ast
+import re
+
+import pytest
+from zoo import ROOT
+
+import ipujax
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Each part may import those in earlier groups.
+ORDER = [
+    "_checks _weighted _hosts _display",
+    "_schedule _marks _devices optim data callbacks",
+    "_scan _precision _timeline launch",
+    "_layout _graph nn",
+    "_engine models",
+    "_plan",
+    "_train",
+    "__init__",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_code_block_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "page"}
+    for language, code in re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.M | re.S):
+        assert language == "python" or (language, page.name) == ("sh", "README.md")  # CI runs the README's commands
+        if language == "python":
+            exec(compile(code, page.name, "exec"), namespace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
+def test_notebook_has_saved_outputs_and_runs(path, tmp_path, monkeypatch):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbformat.read(path, 4)
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_reference_names_everything_public():
+    reference = (ROOT / "docs/api.md").read_text()
+    modules = (ipujax, ipujax.optim, ipujax.nn, ipujax.models, ipujax.data, ipujax.callbacks)
+    names = [name for module in modules for name in module.__all__] + dir(ipujax.Trainer)
+    assert [name for name in names if name[0] != "_" and not re.search(rf"[`.]{name}\b", reference)] == []
+
+
+def test_imports_run_one_way_and_the_schedules_need_no_jax():
+    level = {part: index for index, group in enumerate(ORDER) for part in group.split()}
+    for path in (ROOT / "ipujax").rglob("*.py"):
+        own = path.relative_to(ROOT / "ipujax").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for module in [node.module] if isinstance(node, ast.ImportFrom) else modules:
+                package, part, *_ = [*module.split("."), own]
+                assert "._src" not in module, path
+                assert not (own == "_schedule" and package == "jax"), path
+                assert package != "ipujax" or part == own or level[part] < level[own], f"{path} imports {module}"
