@@ -69,7 +69,10 @@ class Timeline(Displayable):
                 )[: right - left]
             lines += [caption, *(f"  device {device:<2} {''.join(row)}" for device, row in enumerate(rows))]
         return "\n".join(
-            [*lines, "F forward, B backward, W weight gradient, with the micro-batch where it fits; . idle"]
+            [
+                *lines,
+                "F forward, B backward, W weight gradient, by micro-batch; . idle. Tiny tasks may not show.",
+            ]
         )
 
     def _repr_html_(self) -> str:

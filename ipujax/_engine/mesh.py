@@ -18,7 +18,7 @@ def require_devices(replicas: int, devices: int) -> None:
         raise ValueError(
             f"This layout needs {wanted} devices ({replicas} replica(s) of {devices}), but JAX has "
             f"{jax.device_count()}. Call ipujax.configure(ipus={wanted}) before JAX starts, use fewer "
-            "replicas, or let stages share a device, as in Layout(device_mapping=[0, 0])."
+            "replicas, or let stages share devices by repeating them in Layout(device_mapping=...)."
         )
 
 

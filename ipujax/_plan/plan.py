@@ -20,7 +20,7 @@ class Plan(Stacked):
     def __init__(self, program: Executables, layout: Layout) -> None:
         pipeline = program.pipeline
         stages = summarise_stages(pipeline.traced, pipeline.codes, pipeline.schedule.mapping)
-        self.stages = Stages(stages, rows=pipeline.traced.shapes.batch[0].shape[0])
+        self.stages = Stages(stages, rows=pipeline.traced.shapes.batch[0].shape[0], replicas=pipeline.replicas)
         self.memory = Memory(program, layout)
         self.peak_bytes = self.memory.peak_bytes
         costs = {phase: float(flops(code.equations)) for phase, code in pipeline.codes.items()}

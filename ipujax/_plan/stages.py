@@ -69,8 +69,8 @@ def summarise_stages(traced: Traced, codes: dict[Phase, PhaseCode], mapping: Seq
 class Stages(Stacked):
     """A sequence of `StageSummary`, and the `rows` of a micro-batch."""
 
-    def __init__(self, stages: list[StageSummary], rows: int) -> None:
-        self._stages, self.rows = stages, rows
+    def __init__(self, stages: list[StageSummary], rows: int, replicas: int) -> None:
+        self._stages, self.rows, self._replicas = stages, rows, replicas
 
     def __len__(self) -> int:
         return len(self._stages)
@@ -105,7 +105,14 @@ class Stages(Stacked):
             ]
             for index, stage in enumerate(self)
         ]
-        return [Table(f"Stages, for a micro-batch of {self.rows} row(s)", header, rows, left=["layers"])]
+        return [
+            Table(
+                f"Stages of {self._replicas} replica(s), for a micro-batch of {self.rows} row(s)",
+                header,
+                rows,
+                left=["layers"],
+            )
+        ]
 
 
 def _few(layers: list[str]) -> str:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -87,14 +87,15 @@ class Feed:
         once = self._iterator is self.data
         if not ours or (once and not position.restored):  # a live iterator is where it was left
             return ours
-        if taken or (passes and position.restored):
+        # A new process reads the earlier passes too, since they may have advanced a seeded shuffle.
+        replayed = passes if position.restored and not once and not isinstance(self.data, Batches | Sequence) else 0
+        if taken or replayed:
             warnings.warn(
-                f"This {type(self.data).__name__} cannot save its position, so it is skipped forward to batch {taken} "
-                f"of pass {passes + 1}. The run is exact only if it yields the same batches at every start.",
+                f"This {type(self.data).__name__} cannot save its position, so it is skipped forward by {replayed} "
+                f"pass(es) and {taken} batch(es). The run is exact only if it yields the same batches at every start.",
                 stacklevel=2,
             )
-        # A new process reads the earlier passes too, since they may have advanced a seeded shuffle.
-        for _ in range(passes if position.restored and not once and not isinstance(self.data, Batches) else 0):
+        for _ in range(replayed):
             deque(self._iterator, maxlen=0)
             self._iterator = self._open()
         if any(next(self._iterator, _END) is _END for _ in range(taken)):

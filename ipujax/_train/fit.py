@@ -163,6 +163,8 @@ class Fit:
     def _record(self, report: Report, rows: int) -> dict[str, Any]:
         logs = {name: as_logged(value) for name, value in report.figures.items() if name != "micro_losses"}
         self._history._add_update(logs)
+        if "skipped" in logs:
+            self.core.position.means.add("skipped", logs["skipped"], 1)
         if np.isfinite(logs["loss"]) or not logs.get("skipped"):
             for name, count in report.counts.items():
                 self.core.position.means.add(name, logs[name], rows if count is None else count)

@@ -1,5 +1,7 @@
 """What `fit` returns."""
 
+import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -44,6 +46,8 @@ class History(Displayable, Mapping[str, list[Any]]):
             self._per_epoch.setdefault(name, []).append(value)
 
     def __getitem__(self, name: str) -> list[Any]:
+        if name not in self._per_epoch and not self.epochs:
+            raise KeyError(f"No {name!r}: this fit finished no epoch.")
         if name not in self._per_epoch:
             raise KeyError(
                 f"No {name!r} for each epoch: there are {list(self)}; per_update has {list(self.per_update)}."
@@ -63,6 +67,14 @@ class History(Displayable, Mapping[str, list[Any]]):
         names = self._scalars()
         rows = [[str(epoch), *(f"{self[name][i]:.4g}" for name in names)] for i, epoch in enumerate(self.epochs)]
         return str(Table("History", ["epoch", *names], rows))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if self.per_update["loss"]:
+            super().save(path)
+        else:  # a finished script that is run again must not blank its picture
+            warnings.warn(
+                f"This fit made no updates, so there is nothing to plot and {path} is left alone.", stacklevel=2
+            )
 
     def _repr_html_(self) -> str:
         return as_html(self.figure(), "Training history")

@@ -54,6 +54,7 @@ def test_skipped_updates_change_nothing_but_the_scale_and_the_random_stream():
     with pytest.warns(UserWarning, match="skipped, and the loss scale is at its minimum of 1"):
         history = trainer.fit([(x, y)] * 4)
     assert history.per_update["loss_scale"] == [4, 2, 1, 1]
+    assert history["skipped"] == [1]
     assert history.per_update["skipped_updates"] == [1, 2, 3, 4]
     assert_same(kept(), before)
     assert trainer.model.dropout.rngs.count[...] == 5 * 2 * 3

@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 import time
+from itertools import islice
 from pathlib import Path
 
 import jax
@@ -44,19 +45,20 @@ def test_a_run_stopped_by_signals_resumes_bit_for_bit_in_new_processes(tmp_path)
 
 @pytest.mark.slow
 def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
-    options, random, directory = ["--epochs", 40, "--every", 1], np.random.default_rng(0), tmp_path / "killed"
+    options, random, directory = ["--epochs", 60, "--every", 1], np.random.default_rng(0), tmp_path / "killed"
     caught_saving = 0
     for _ in range(20):
         with start_python(JOB, directory, *options) as process:
-            assert any(line.startswith("update") for line in process.stdout), process.stderr.read()
-            time.sleep(random.uniform(0, 0.25))
+            updates = (time.monotonic() for line in process.stdout if line.startswith("update"))
+            _, second, third = islice(updates, 3)
+            time.sleep(random.uniform(0, 2) * (third - second))  # anywhere in the next two updates and their saves
             process.kill()
         assert process.returncode == -signal.SIGKILL
         caught_saving += any(directory.glob(".update-*"))
     assert caught_saving
     assert "Resuming" in run_python(JOB, directory, *options[:2])
     run_python(JOB, tmp_path / "whole", *options[:2])
-    assert saved(directory) == [190, 195, 200]
+    assert saved(directory) == [290, 295, 300]
     assert_same(restored(directory), restored(tmp_path / "whole"))
 
 

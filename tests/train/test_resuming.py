@@ -108,3 +108,14 @@ def source():
 print(len(zoo.scalar_trainer(zoo.just_w).fit(source(), max_updates=2).per_update["loss"]))
 """
     assert run_python("-c", script, timeout=60) == "2\n"
+
+
+def test_a_fit_with_nothing_left_does_not_blank_the_plot(tmp_path):
+    trainer = summing()
+    trainer.fit(SIX)
+    history = trainer.fit(SIX, max_updates=6)
+    with pytest.warns(UserWarning, match="nothing to plot"):
+        history.save(tmp_path / "history.png")
+    assert not (tmp_path / "history.png").exists()
+    with pytest.raises(KeyError, match="finished no epoch"):
+        history["val_loss"]
