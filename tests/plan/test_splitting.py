@@ -89,6 +89,7 @@ def test_the_budget_moves_the_cut():
     assert [len(plan.stages[0].layers) for plan in (free.plan(batch), bounded)] == [3, 2]
 
 
+@pytest.mark.slow
 def test_autoplan_prefers_replicas_until_memory_forbids(capsys):
     batch = pairs(512, 256)
     trainer = Trainer(chain(6, 256, marked=False), mse, optax.adam(1e-3), micro_batches=8)

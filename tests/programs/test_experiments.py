@@ -32,6 +32,7 @@ def real_images():
         pytest.skip("needs real data: install dataset-fashion-mnist")
 
 
+@slow
 def test_lstm_split_with_uneven_slices(tmp_path):
     out, results = run(
         tmp_path, "lstm_split", "--seq-len", 20, "--checkpoints", 2, "--updates", 3, "--device-mapping", "1,0"

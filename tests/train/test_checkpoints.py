@@ -74,6 +74,7 @@ def test_resuming_at_an_epochs_end_and_in_its_middle(tmp_path, stop, capsys):
     assert history.per_update["loss_scale"] == expected.per_update["loss_scale"][stop:]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_on_under_other_layouts(tmp_path):
     first = make_trainer(False, layout=Layout(split=2, replicas=2, shard_optimizer_state=True, offload="ema"))
     first.fit(make_data(), max_updates=3)
