@@ -45,7 +45,9 @@ def test_two_processes_of_two_devices_equal_one_of_four(tmp_path, layout, foreig
 def test_a_killed_process_ends_the_job_and_a_restart_resumes(tmp_path, process, number, restart):
     job = [JOB, tmp_path, "--no-norm", "--layout", '{"split": 2, "replicas": 2}']
     error = run_python(*LAUNCH, *job, "--signal", process, 7, number.value, status=1, timeout=120)
-    assert f"process {process} was killed by {number.name}" in error
+    # Processes agree on a SIGTERM, save, and all end by it, so either may be seen to end first.
+    named = (0, 1) if number == signal.SIGTERM else (process,)
+    assert any(f"process {index} was killed by {number.name}" in error for index in named), error
     assert f"at update {7 if number == signal.SIGTERM else 5};" in run_python(*restart, *job)
     whole = make_trainer(False)
     whole.fit(make_data(), epochs=2)
