@@ -21,6 +21,7 @@ from ipujax._graph.program import (
     Atom,
     Program,
     Values,
+    at_any_depth,
     free_variables,
     is_named,
     needed_for,
@@ -89,12 +90,12 @@ class PhaseCode:
     @property
     def rematerialises(self) -> bool:
         """Whether it has a `jax.checkpoint` that only a barrier keeps apart from the forward pass."""
-        everything = (e for outer in self.equations for e in (outer, *nested(outer)))
+        everything = at_any_depth(self.equations)
         return any(e.primitive is primitives.remat_p and e.params["prevent_cse"] for e in everything)
 
     @property
     def uses_float16(self) -> bool:
-        everything = (e for outer in self.equations for e in (outer, *nested(outer)))
+        everything = at_any_depth(self.equations)
         return any(getattr(var.aval, "dtype", None) == jnp.float16 for e in everything for var in e.outvars)
 
     def positions(self, role: Role) -> list[int]:

@@ -187,15 +187,18 @@ def descendants(equations: Iterable[JaxprEqn], roots: Collection[Var]) -> set[Va
 def nested(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     """Every equation inside this one's loops, branches and calls."""
     for jaxpr in jaxprs_in_params(equation.params):
-        for inner in jaxpr.eqns:
-            yield inner
-            yield from nested(inner)
+        yield from at_any_depth(jaxpr.eqns)
+
+
+def at_any_depth(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    for equation in equations:
+        yield equation
+        yield from nested(equation)
 
 
 def calls_host(jaxpr: Any) -> bool:
     """Whether it runs Python code, which can raise at run time."""
-    equations = [inner for outer in jaxpr.eqns for inner in (outer, *nested(outer))]
-    return any("callback" in equation.primitive.name for equation in equations)
+    return any("callback" in equation.primitive.name for equation in at_any_depth(jaxpr.eqns))
 
 
 def is_named(equation: JaxprEqn, name: str) -> bool:

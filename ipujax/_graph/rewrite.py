@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, primitives
 
 from ipujax._graph.convolution import convolve
 from ipujax._graph.partials import convolve_in_half, multiply_in_half
-from ipujax._graph.program import PRODUCTS, Program, bind, flatten, nested, opened, read, run, shape_of
+from ipujax._graph.program import PRODUCTS, Program, at_any_depth, bind, flatten, opened, read, run, shape_of
 from ipujax._precision import Precision
 from ipujax.optim._rounding import keep_rounding
 
@@ -20,7 +20,7 @@ def rewriter(precision: Precision, on_cpu: bool) -> Callable[[Program], Program]
     targets = PRODUCTS if lowered else (primitives.conv_general_dilated_p,) if on_cpu else ()
 
     def affected(equations: Any) -> bool:
-        return any(e.primitive in targets for outer in equations for e in (outer, *nested(outer)))
+        return any(e.primitive in targets for e in at_any_depth(equations))
 
     def product(equation: JaxprEqn, operands: list[jax.Array], rounded: bool) -> jax.Array:
         changed = {"preferred_element_type": jnp.dtype(precision.compute), "precision": None} if rounded else {}

@@ -39,7 +39,7 @@ class Core:
         self.programs = Programs(problem, layout)
         self.position = Position()
         self.feed: Feed | None = None  # the last fit's source, so that the next can carry on with it
-        self._fitting: set[Any] = set()
+        self._prepared: set[Any] = set()
 
     @property
     def updates(self) -> int:
@@ -49,11 +49,11 @@ class Core:
     def prepare(self, batch: Batch, updates: int = 1) -> Executables:
         """Compiles the program for so many batches like this one, or refuses it if it is over budget."""
         program = self.programs.training(batch)
-        if (program, updates) not in self._fitting:
+        if (program, updates) not in self._prepared:
             require_fit(program, self.layout, updates)
             self.resident.require_values()
             program.update(updates)
-            self._fitting.add((program, updates))
+            self._prepared.add((program, updates))
         return program
 
     def execute(self, batches: Sequence[Batch], armed: bool = True) -> Report:
