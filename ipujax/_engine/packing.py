@@ -85,8 +85,11 @@ class Packing:
             for buffer, start, stop in self.pieces[device][position]:
                 held = jax.lax.dynamic_slice_in_dim(buffers[buffer], start, stop - start, axis=1)
                 new = merge(position, held, rows[:, done : done + stop - start])
-                whole = new.shape == buffers[buffer].shape
-                buffers[buffer] = new if whole else jax.lax.dynamic_update_slice_in_dim(buffers[buffer], new, start, 1)
+                if new.shape != buffers[buffer].shape:
+                    # Fused with the read of its own buffer, the write would copy all of that.
+                    new = jax.lax.optimization_barrier(new)
+                    new = jax.lax.dynamic_update_slice_in_dim(buffers[buffer], new, start, 1)
+                buffers[buffer] = new
                 done += stop - start
         return buffers
 

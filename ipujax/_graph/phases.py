@@ -88,10 +88,8 @@ class PhaseCode:
         return set(map(id, self.equations)) - set(map(id, needed_for(self.equations, sent.outputs, effects=True)))
 
     @property
-    def rematerialises(self) -> bool:
-        """Whether it has a `jax.checkpoint` that only a barrier keeps apart from the forward pass."""
-        everything = at_any_depth(self.equations)
-        return any(e.primitive is primitives.remat_p and e.params["prevent_cse"] for e in everything)
+    def convolves(self) -> bool:
+        return any(e.primitive is primitives.conv_general_dilated_p for e in at_any_depth(self.equations))
 
     @property
     def uses_float16(self) -> bool:

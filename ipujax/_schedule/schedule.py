@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from ipujax._schedule.tables import tick_table
+from ipujax._schedule.tables import is_paired, tick_table
 from ipujax._schedule.tasks import Kind, Link, Phase, Task, links_into
 
 
@@ -64,8 +64,8 @@ class Schedule:
 
     def _fusable(self, recompute: bool) -> tuple[Phase, ...]:
         """The turn at the end of the pipeline, where fusing it keeps no other device waiting."""
-        alone = len(set(self.mapping)) == 1
-        if self.name in ("gpipe", "zero_bubble") or (self.name in ("interleaved", "1f1b") and not alone):
+        unhindered = len(set(self.mapping)) == 1 or is_paired(self.name, self.mapping)
+        if self.name in ("gpipe", "zero_bubble") or (self.name in ("interleaved", "1f1b") and not unhindered):
             return ()
         first = self.stages - 1
         if self.name == "sequential" and not recompute:

@@ -8,7 +8,7 @@ Megatron's virtual stages (arXiv 2104.04473), and ZB-H1 and ZBV (arXiv 2401.1024
 from collections.abc import Callable, Sequence
 from itertools import count
 
-from ipujax._schedule.tasks import Kind, Task, prerequisites
+from ipujax._schedule.tasks import Kind, Phase, Task, prerequisites
 
 F, B, W = Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHT_GRADIENT
 Table = dict[Task, int]
@@ -16,11 +16,19 @@ Table = dict[Task, int]
 SCHEDULES = ("grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble")
 
 
+def is_paired(name: str, mapping: Sequence[int]) -> bool:
+    """Two stages can keep 1F1B's order with a forward and a backward in each tick, so that neither waits."""
+    return name == "1f1b" and len(mapping) == len(set(mapping)) == 2
+
+
 def tick_table(name: str, mapping: Sequence[int], micro_batches: int, training: bool = True) -> Table:
     stages = len(mapping)
     if not training:
         gap = stages if name == "sequential" else 1
         return {Task(F, s, m): gap * m + s for s in range(stages) for m in range(micro_batches)}
+    if is_paired(name, mapping):
+        first = {Phase(F, 0): 0, Phase(F, 1): 1, Phase(B, 1): 1, Phase(B, 0): 2}
+        return {Task(*phase, m): tick + m for phase, tick in first.items() for m in range(micro_batches)}
     if name in ("1f1b", "zero_bubble"):
         orders = _orders(mapping, micro_batches, split=name == "zero_bubble")
         return {task: int(start) for task, start in start_times(orders, stages, lambda _: 1).items()}

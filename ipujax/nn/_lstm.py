@@ -62,10 +62,11 @@ class LSTM(nnx.Module):
             found = [jnp.shape(part) for part in initial_state]
             raise ValueError(f"initial_state must be (h, c), each of shape {shape}; got shapes {found}.")
 
-        def segment(state: State, steps: jax.Array, length: int) -> tuple[State, jax.Array | None]:
-            projected = steps.reshape(-1, self.in_features) @ kernel + bias
-            state, outputs = recur(projected.reshape(length, shape[0], -1), recurrent.astype(dtype), state)
-            return state, outputs if self.return_sequences else None
+        # Without the barrier XLA would move the transpose into the loop.
+        weights = jax.lax.optimization_barrier(jnp.concatenate([kernel, recurrent], dtype=dtype).T)
+
+        def segment(state: State, steps: jax.Array, _: int) -> tuple[State, jax.Array | None]:
+            return recur(self.return_sequences, weights, bias.astype(dtype), steps.astype(dtype), state)
 
         steps = jnp.swapaxes(self.dropout(inputs), 0, 1)
         start = (jnp.asarray(initial_state[0], dtype), jnp.asarray(initial_state[1], dtype))

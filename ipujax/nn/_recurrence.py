@@ -1,72 +1,105 @@
 """The LSTM's time loop, with a hand-written gradient.
 
-Autodiff of a plain loop adds to both weight gradients at every step. Here each loop does one matmul a
-step, and everything that does not depend on the step before is one large matmul outside it.
+Inside the loops a sample is a column, so that the weights are the left operand of each step's matmul:
+a CPU repacks the right one at every call. Autodiff would add to the weights' gradient at every step;
+here that is one large matmul for a chunk of steps, small enough to stay in the cache.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.lax import optimization_barrier as once  # else XLA repeats the work in each reader, unvectorised
+
+from ipujax.optim._trees import wide_type
 
 State = tuple[jax.Array, jax.Array]
+
+_CHUNK_COLUMNS = 512
 
 
 def _activate(logits: jax.Array) -> jax.Array:
     """Gates i, f, g, o from a single tanh, as sigmoid(x) = (1 + tanh(x / 2)) / 2."""
-    is_candidate = jnp.arange(logits.shape[-1]) // (logits.shape[-1] // 4) == 2
-    scale = jnp.where(is_candidate, 1, 0.5).astype(logits.dtype)
-    # The barrier stops XLA from computing the tanh again in each of its readers.
-    return jax.lax.optimization_barrier(jnp.tanh(logits * scale) * scale + (1 - scale))
+    scale = np.repeat([0.5, 0.5, 1, 0.5], len(logits) // 4).astype(logits.dtype)[:, None]
+    return once(jnp.tanh(logits * scale) * scale + (1 - scale))
 
 
-def _forward(projected: jax.Array, recurrent: jax.Array, state: State, keep: bool) -> Any:
-    def step(state: State, inputs: jax.Array) -> tuple[State, Any]:
+def _forward(sequences: bool, weights: jax.Array, bias: jax.Array, steps: jax.Array, state: State) -> Any:
+    def step(state: State, x: jax.Array) -> tuple[State, Any]:
         h, c = state
-        gates = _activate(inputs + h @ recurrent)
-        i, f, g, o = jnp.split(gates, 4, axis=-1)
-        new_c = f * c + i * g
-        new_h = o * jnp.tanh(new_c)
-        return (new_h, new_c), (new_h, gates, c) if keep else new_h
+        gates = _activate(weights @ jnp.concatenate([x.T, h]) + bias[:, None])
+        i, f, g, o = jnp.split(gates, 4)
+        new_c = once(f * c + i * g)
+        new_h = once(o * jnp.tanh(new_c))
+        return (new_h, new_c), (new_h.T if sequences else None, (h.T, c, gates))
 
-    return jax.lax.scan(step, state, projected)
-
-
-@jax.custom_vjp
-def recur(projected: jax.Array, recurrent: jax.Array, state: State) -> tuple[State, jax.Array]:
-    """The last (h, c) and every h, from the projected inputs [time, batch, 4 * hidden]."""
-    return _forward(projected, recurrent, state, keep=False)
+    (h, c), (outputs, kept) = jax.lax.scan(step, (state[0].T, state[1].T), steps)
+    return ((h.T, c.T), outputs), kept
 
 
-def _recur_forward(projected: jax.Array, recurrent: jax.Array, state: State) -> Any:
-    last, (hs, gates, previous_cs) = _forward(projected, recurrent, state, keep=True)
-    return (last, hs), (recurrent, state[0], hs, gates, previous_cs)
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def recur(sequences: bool, weights: jax.Array, bias: jax.Array, steps: jax.Array, state: State) -> Any:
+    """The last (h, c) and, if `sequences`, every h.
+
+    Args:
+        weights: [4 * hidden, features + hidden]: both kernels, joined and transposed.
+        steps: [time, batch, features].
+    """
+    return _forward(sequences, weights, bias, steps, state)[0]
 
 
-def _recur_backward(saved: Any, cotangents: Any) -> Any:
-    recurrent, first_h, hs, all_gates, previous_cs = saved
-    d_last, d_hs = cotangents
-    transposed = jax.lax.optimization_barrier(recurrent.T)
-
-    def step(d_state: State, inputs: Any) -> tuple[State, jax.Array]:
-        gates, previous_c, d_output = inputs
-        i, f, g, o = jnp.split(gates, 4, axis=-1)
-        squashed = jnp.tanh(f * previous_c + i * g)
-        dh = d_state[0] + d_output
-        dc = d_state[1] + dh * o * (1 - squashed * squashed)
-        parts = [
-            dc * g * i * (1 - i),
-            dc * previous_c * f * (1 - f),
-            dc * i * (1 - g * g),
-            dh * squashed * o * (1 - o),
-        ]
-        d_logits = jnp.concatenate(parts, axis=-1)
-        return (d_logits @ transposed, dc * f), d_logits
-
-    d_first, d_projected = jax.lax.scan(step, d_last, (all_gates, previous_cs, d_hs), reverse=True)
-    previous_hs = jnp.concatenate([first_h[None], hs[:-1]])
-    d_recurrent = previous_hs.reshape(-1, hs.shape[-1]).T @ d_projected.reshape(-1, d_projected.shape[-1])
-    return d_projected, d_recurrent, d_first
+def _recur_forward(sequences: bool, weights: Any, bias: Any, steps: Any, state: Any) -> Any:
+    results, kept = _forward(sequences, weights.value, bias.value, steps.value, (state[0].value, state[1].value))
+    # The rows that carry a gradient back: those for the inputs only if it is wanted.
+    backward = weights.value[:, 0 if steps.perturbed else steps.value.shape[-1] :].T
+    return results, (backward, steps.value, *kept)
 
 
-recur.defvjp(_recur_forward, _recur_backward)
+def _step_back(backward: jax.Array, dh: jax.Array, dc: jax.Array, previous_c: jax.Array, gates: jax.Array) -> Any:
+    i, f, g, o = jnp.split(gates, 4)
+    squashed = once(jnp.tanh(f * previous_c + i * g))
+    dc = once(dc + dh * o * (1 - squashed * squashed))
+    parts = [dc * g * i * (1 - i), dc * previous_c * f * (1 - f), dc * i * (1 - g * g), dh * squashed * o * (1 - o)]
+    d_logits = jnp.concatenate(parts)
+    d_input, dh = jnp.split(backward @ d_logits, [len(backward) - len(dh)])
+    return (dh, dc * f), (d_logits, d_input.T)
+
+
+def _recur_backward(_: bool, saved: Any, cotangents: Any) -> Any:
+    backward, steps, previous_hs, previous_cs, gates = saved
+    d_last, d_outputs = cotangents
+    length, rows, features = steps.shape
+    take = partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
+
+    def step(d_state: State, time: jax.Array) -> Any:
+        dh, dc = d_state
+        if d_outputs is not None and not isinstance(d_outputs, SymbolicZero):
+            dh = once(dh + take(d_outputs, time, 1)[0].T)
+        return _step_back(backward, dh, dc, *once((take(previous_cs, time, 1)[0], take(gates, time, 1)[0])))
+
+    def chunk(size: int, carry: Any, start: Any) -> Any:
+        d_state, d_weights, d_bias = carry
+        d_state, (d_logits, d_inputs) = jax.lax.scan(step, d_state, start + jnp.arange(size), reverse=True)
+        d_logits = once(d_logits.swapaxes(0, 1).reshape(len(d_bias), size * rows))
+        inputs = jnp.concatenate([take(steps, start, size), take(previous_hs, start, size)], axis=-1)
+        d_weights += d_logits @ inputs.reshape(size * rows, d_weights.shape[1])
+        return (d_state, d_weights, d_bias + d_logits.sum(1, d_bias.dtype)), d_inputs
+
+    d_state = tuple(jnp.zeros(d.shape[::-1], d.dtype) if isinstance(d, SymbolicZero) else d.T for d in d_last)
+    totals = jnp.zeros((gates.shape[1], features + previous_hs.shape[-1]), wide_type(gates.dtype))
+    carry, pieces = (d_state, totals, totals[:, 0]), []
+    size = min(max(_CHUNK_COLUMNS // max(rows, 1), 1), length)
+    whole = length - length % size
+    if whole < length:
+        carry, late = chunk(length - whole, carry, whole)
+        pieces = [late]
+    ((dh, dc), *totals), early = jax.lax.scan(partial(chunk, size), carry, jnp.arange(0, whole, size), reverse=True)
+    d_steps = jnp.concatenate([early.reshape(whole, *early.shape[2:]), *pieces])
+    d_weights, d_bias = (total.astype(gates.dtype) for total in totals)
+    return d_weights, d_bias, d_steps if d_steps.shape == steps.shape else None, (dh.T, dc.T)
+
+
+recur.defvjp(_recur_forward, _recur_backward, symbolic_zeros=True)
