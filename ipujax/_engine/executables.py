@@ -1,15 +1,16 @@
 """The compiled programs around a pipeline: updates, gradients and forward passes."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 
-from ipujax._engine.mesh import STAGE
+from ipujax._engine.mesh import STAGE, put
 from ipujax._engine.options import compiler_options
 from ipujax._engine.pipeline import BATCH_SPEC, Output, Pipeline
 from ipujax._engine.storage import Slot, TrainState, make_slots
@@ -27,8 +28,9 @@ class Executables:
         self.donates = True
         self._whole = NamedSharding(mesh, jax.P())
         self._updates: dict[int, Any] = {}
+        self.batch_shapes = cache(self._batch_shapes)
 
-    def batch_shapes(self, updates: int = 1) -> list[jax.ShapeDtypeStruct]:
+    def _batch_shapes(self, updates: int = 1) -> list[jax.ShapeDtypeStruct]:
         """Several updates' batches are stacked along a new first axis."""
         lead = (self.pipeline.schedule.micro_batches, self.pipeline.replicas)
         spec = BATCH_SPEC
@@ -61,6 +63,11 @@ class Executables:
                 self.donates, traced = False, jit().trace(*arguments)
             self._updates[updates] = self._compile(traced)
         return self._updates[updates]
+
+    @cached_property
+    def flags(self) -> list[jax.Array]:
+        """False and True on the mesh, so that `armed` is not sent anew with every update."""
+        return [put(np.array(flag), self._whole) for flag in (False, True)]
 
     @cached_property
     def gradients(self) -> Any:

@@ -111,9 +111,9 @@ def put(array: Any, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
 
 
-def to_host(array: jax.Array) -> np.ndarray:
+def to_host(array: jax.Array | np.ndarray) -> np.ndarray:
     """The whole array. If other processes hold parts of it, they must all call this."""
-    if array.is_fully_addressable or array.is_fully_replicated:
+    if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     sharding: Any = array.sharding
     return np.asarray(jax.jit(_in_device_memory, out_shardings=NamedSharding(sharding.mesh, jax.P()))(array))

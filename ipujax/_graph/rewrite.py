@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, primitives
 
 from ipujax._graph.convolution import convolve
+from ipujax._graph.matmul import contracts_rows, multiply_rows
 from ipujax._graph.partials import convolve_in_half, multiply_in_half
 from ipujax._graph.program import PRODUCTS, Program, at_any_depth, bind, flatten, opened, read, run, shape_of
 from ipujax._precision import Precision
@@ -15,12 +16,16 @@ from ipujax.optim._rounding import keep_rounding
 
 
 def rewriter(precision: Precision, on_cpu: bool) -> Callable[[Program], Program]:
-    """The rewrite that applies `precision` and, on a CPU, keeps convolutions fast inside loops."""
+    """The rewrite that applies `precision` and, on a CPU, puts products in the forms that run quickly."""
     lowered = precision.compute != "float32"
-    targets = PRODUCTS if lowered else (primitives.conv_general_dilated_p,) if on_cpu else ()
+
+    def is_target(equation: JaxprEqn) -> bool:
+        if lowered:
+            return equation.primitive in PRODUCTS
+        return on_cpu and (equation.primitive is primitives.conv_general_dilated_p or contracts_rows(equation))
 
     def affected(equations: Any) -> bool:
-        return any(e.primitive in targets for e in at_any_depth(equations))
+        return any(map(is_target, at_any_depth(equations)))
 
     def product(equation: JaxprEqn, operands: list[jax.Array], rounded: bool) -> jax.Array:
         changed = {"preferred_element_type": jnp.dtype(precision.compute), "precision": None} if rounded else {}
@@ -29,6 +34,8 @@ def rewriter(precision: Precision, on_cpu: bool) -> Callable[[Program], Program]
             return (multiply_in_half if is_dot else convolve_in_half)(operands[0], operands[1], equation.params)
         if on_cpu and not is_dot:
             return convolve(operands[0], operands[1], equation.params | changed)
+        if on_cpu and contracts_rows(equation):
+            return multiply_rows(operands[0], operands[1], equation.params | changed)
         return bind(equation, operands, **changed)[0]
 
     def retrace(program: Program) -> Any:
@@ -43,7 +50,7 @@ def rewriter(precision: Precision, on_cpu: bool) -> Callable[[Program], Program]
             return cast
 
         def apply(equation: JaxprEqn, arguments: list[Any]) -> list[Any]:
-            if equation.primitive not in targets:
+            if not is_target(equation):
                 inner = equation.params.items() if affected([equation]) else ()
                 return bind(equation, arguments, **{name: within(value) for name, value in inner})
             floating = all(jnp.issubdtype(shape_of(atom).dtype, jnp.floating) for atom in equation.invars)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ipujax._engine.mesh import put
+_ALIGNMENT = 64
+_USUAL_TYPES = frozenset(map(np.dtype, ("float32", "float16", "int32", "uint8", "bool")))
 
 
 class Batch(NamedTuple):
@@ -25,7 +26,7 @@ class Batch(NamedTuple):
         return Batch(self.tree, [leaf[rows] for leaf in self.leaves])
 
     def copy(self) -> "Batch":
-        """Safe from a source that refills its arrays while a device still has to read them."""
+        """Safe from a source that refills its arrays while the batch waits in a queue."""
         return Batch(self.tree, [np.array(x, order="C") if isinstance(x, np.ndarray) else x for x in self.leaves])
 
     def micro_shapes(self, micro_batches: int) -> list[jax.ShapeDtypeStruct]:
@@ -41,6 +42,9 @@ class Batch(NamedTuple):
 
 def as_batch(batch: Any, *, shapes_allowed: bool = False, empty_allowed: bool = False) -> Batch:
     tree: Any
+    leaves, tree = jax.tree.flatten(batch)
+    if leaves and all(_is_ready(leaf, leaves[0]) for leaf in leaves):
+        return Batch(tree, leaves)
     leaves, tree = jax.tree.flatten_with_path(batch)
     if any(isinstance(leaf, Mapping) for _, leaf in leaves):
         plain = [dict(leaf) if isinstance(leaf, Mapping) else leaf for _, leaf in leaves]
@@ -58,6 +62,11 @@ def as_batch(batch: Any, *, shapes_allowed: bool = False, empty_allowed: bool = 
     if not arrays[0].shape[0] and not empty_allowed:
         raise ValueError("The batch has no rows. Give it at least one for each micro-batch.")
     return Batch(tree, arrays)
+
+
+def _is_ready(leaf: Any, first: Any) -> bool:
+    """A quick test for the usual leaf, since the full checks show in the time of a short update."""
+    return type(leaf) is np.ndarray and leaf.dtype in _USUAL_TYPES and leaf.ndim > 0 and len(leaf) == len(first) > 0
 
 
 def _name(path: Any) -> str:
@@ -97,11 +106,27 @@ def _narrowed(array: np.ndarray, path: Any) -> np.ndarray:
     return narrow
 
 
-def to_devices(batches: Sequence[Batch], shapes: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
-    placed = []
-    for shape, leaves in zip(shapes, zip(*(batch.leaves for batch in batches), strict=True), strict=True):
-        stack = np.stack if all(isinstance(leaf, np.ndarray) for leaf in leaves) else jax.numpy.stack
-        array = (leaves[0] if len(leaves) == 1 else stack(leaves)).reshape(shape.shape)
-        local = shape.sharding.is_fully_addressable
-        placed.append(jax.device_put(array, shape.sharding) if local else put(array, shape.sharding))
-    return placed
+def to_devices(batches: Sequence[Batch], shapes: Sequence[jax.ShapeDtypeStruct]) -> list[Any]:
+    """Arguments for a compiled program. They share no memory with the batches, which may then be refilled."""
+    leaves = batches[0].leaves if len(batches) == 1 else map(_stack, *(batch.leaves for batch in batches))
+    return [_place(leaf.reshape(shape.shape), shape.sharding) for leaf, shape in zip(leaves, shapes, strict=True)]
+
+
+def _stack(*leaves: Any) -> Any:
+    return (np.stack if all(isinstance(leaf, np.ndarray) for leaf in leaves) else jax.numpy.stack)(leaves)
+
+
+def _place(array: Any, sharding: Any) -> Any:
+    if not isinstance(array, np.ndarray) and sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    if sharding.num_devices == 1:  # the call itself takes it in far less time than device_put
+        return _aligned_copy(array)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: _aligned_copy(array[index]))
+
+
+def _aligned_copy(array: Any) -> np.ndarray:
+    """A CPU device uses such an array where it lies, rather than copying it again."""
+    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, room, -room.__array_interface__["data"][0] % _ALIGNMENT)
+    copy[...] = array
+    return copy

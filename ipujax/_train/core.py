@@ -63,7 +63,7 @@ class Core:
         rows = to_devices(batches, program.batch_shapes(len(batches)))
         arguments = self.resident.arguments(program)
         with held_back(signal.SIGINT):  # the old state is donated, so the new one must be kept
-            state, report = update(*arguments, rows, np.bool_(armed))
+            state, report = update(*arguments, rows, program.flags[armed])
             if not program.donates:
                 jax.block_until_ready((state, report))
             self.resident.advance(state, report.trapped)

@@ -141,7 +141,7 @@ class Trainer:
             "micro_losses", "grad_norm" and any injected hyperparameters. A loss scale adds the next
             "loss_scale"; a dynamic one also "skipped" and the total "skipped_updates".
         """
-        checked = as_batch(batch).copy()
+        checked = as_batch(batch)
         report = self._core.execute([checked])
         if self._core.rule.precision.traps and report.trapped:
             report = self._core.resolve_trap(checked)
