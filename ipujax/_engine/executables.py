@@ -169,7 +169,12 @@ def _stayed_finite(new: Any, old: Any) -> jax.Array:
     """Some state starts infinite on purpose, such as the best loss so far."""
     pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
     floats = [(a, b) for a, b in pairs if a is not b and jnp.issubdtype(a.dtype, jnp.inexact)]
-    return jnp.array([(jnp.isfinite(a) | ~jnp.isfinite(b)).all() for a, b in floats], bool).all()
+
+    def closely() -> jax.Array:
+        return jnp.array([(jnp.isfinite(a) | ~jnp.isfinite(b)).all() for a, b in floats], bool).all()
+
+    # A finite sum settles it, and is much quicker than a test of each element.
+    return jax.lax.cond(all_finite([a.sum() for a, _ in floats]), lambda: jnp.asarray(True), closely)
 
 
 def _choose(condition: Any, first: Any, second: Any) -> Any:

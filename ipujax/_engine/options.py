@@ -17,7 +17,9 @@ _EVERY_PROGRAM = {
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }
 # Leaves convolutions to Eigen: YNNPACK takes two to four times as long over a kernel's gradient.
-_CONVOLUTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"}
+_CONVOLUTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+}
 
 
 def compiler_options(pipeline: Pipeline, mesh: Mesh) -> dict[str, Any]:

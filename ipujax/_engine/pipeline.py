@@ -21,6 +21,7 @@ from ipujax._engine.packing import Packing
 from ipujax._engine.records import Record
 from ipujax._graph.phases import PhaseCode
 from ipujax._graph.program import shape_of
+from ipujax._graph.streaming import run_streaming
 from ipujax._graph.traced import Input, Role, Traced
 from ipujax._schedule.schedule import Schedule
 from ipujax._schedule.tasks import Link, Phase
@@ -168,7 +169,10 @@ class Pipeline:
 
         for phase in phases:
             code, device = self.codes[phase], self.schedule.mapping[phase.stage]
-            value = code.execute(partial(fetch, carry, device, micro_batch), load)
+            select = partial(fetch, carry, device)
+            batch = {var: partial(select, source=own) for var, own in code.inputs.items() if own.role is Role.BATCH}
+            runner = partial(run_streaming, batch, micro_batch)
+            value = code.execute(partial(select, micro_batch), load, runner)
             for link, atoms in code.stores.items():
                 if link.target in phases:
                     handed[link] = value(atoms)

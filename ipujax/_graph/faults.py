@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, primitives
 
-from ipujax._graph.program import Program, Values, bind, flatten, read, run, shape_of
+from ipujax._graph.program import Program, Values, bind, flatten, read, run, scan_operands, shape_of
 from ipujax._graph.source import source_line
 
 _ELEMENTWISE = ("add", "add_any", "sub", "mul", "div", "exp", "log", "convert_element_type")
@@ -145,16 +145,8 @@ class Watcher:
         return None
 
     def _scan(self, equation: JaxprEqn, body: Program, operands: list[Any]) -> list[Any]:
-        # JAX versions count a scan's operands differently, but stacked ones always have an extra axis.
-        def unstacked(outer: Any, inner: Any) -> int:
-            return sum(shape_of(a).ndim == shape_of(b).ndim for a, b in zip(outer, inner, strict=True))
-
-        carried, first_x = unstacked(equation.outvars, body.outputs), unstacked(equation.invars, body.inputs)
-        constants, carry, xs = (
-            operands[: first_x - carried],
-            operands[first_x - carried : first_x],
-            operands[first_x:],
-        )
+        constants, carry, xs = scan_operands(equation, operands)
+        carried = len(carry)
         order = slice(None, None, -1 if equation.params["reverse"] else 1)
         quick, steps = jax.jit(body.__call__), []
         for step in range(equation.params["length"])[order]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ipujax._graph.convolution import channels_last, convolve_channels_last
+from ipujax._graph.convolution import channels_last, convolve_channels_last, pad_images
 
 CHUNK = 16
 
@@ -46,9 +46,7 @@ def convolve_in_half(lhs: jax.Array, rhs: jax.Array, parameters: dict[str, Any])
     """Adds one 1x1 convolution for each position of the window and each chunk of input features."""
     images, kernel, back = channels_last(lhs, rhs, parameters["dimension_numbers"])
     window, dilation = kernel.shape[:-2], parameters["rhs_dilation"]
-    padding = [(*edges, gap - 1) for edges, gap in zip(parameters["padding"], parameters["lhs_dilation"], strict=True)]
-    images = lax.pad(images, jnp.zeros((), images.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
-    extent = [n - (w - 1) * gap for n, w, gap in zip(images.shape[1:-1], window, dilation, strict=True)]
+    images, extent = pad_images(images, window, parameters)
     images = _chunked(images.reshape(*images.shape[:-1], parameters["feature_group_count"], -1), images.ndim)
     images = images.reshape(*images.shape[:-2], -1)
     taps = _chunked(kernel, kernel.ndim - 2)

@@ -18,6 +18,7 @@ from ipujax._graph.cut import Stage, carrying_gradient, cut
 from ipujax._graph.placement import Placement
 from ipujax._graph.program import (
     PRODUCTS,
+    VIEWS,
     Atom,
     Program,
     Values,
@@ -32,13 +33,12 @@ from ipujax._graph.program import (
     trace,
     variables,
 )
+from ipujax._graph.streaming import runs_in_segments
 from ipujax._graph.traced import Input, Role, Traced
-from ipujax._marks import SEGMENTS_SCOPE
 from ipujax._schedule.tasks import Kind, Link, Phase
 
 _TURN = "ipujax_turn"
 _SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
-_VIEWS = (primitives.reshape_p, primitives.transpose_p, primitives.broadcast_in_dim_p, primitives.squeeze_p)
 
 
 @dataclass(frozen=True)
@@ -195,7 +195,7 @@ def _trace_stage(
 def _constant_zeros(program: Program) -> set[Var]:
     zeros: set[Var] = set()
     for equation in program.equations:
-        copies = equation.primitive in (*_VIEWS, primitives.convert_element_type_p)
+        copies = equation.primitive in (*VIEWS, primitives.convert_element_type_p)
         if copies and _is_zero(equation.invars[0], zeros):
             zeros.update(equation.outvars)
     return zeros
@@ -229,7 +229,7 @@ def _join(early: PhaseCode, late: PhaseCode, link: Link, recompute: bool) -> tup
     steady = {*early.constants, *(v for v, s in inputs.items() if s.role not in (Role.BATCH, Role.CLOCK))}
     repeatable = []
     for equation in early.equations:
-        if equation.effects or _runs_in_segments(equation):
+        if equation.effects or runs_in_segments(equation):  # such a scan rebuilds itself already
             continue
         if steady.issuperset(variables(equation.invars)) and (
             link.source.kind is Kind.FORWARD or not _is_heavy(equation)
@@ -248,16 +248,11 @@ def _join(early: PhaseCode, late: PhaseCode, link: Link, recompute: bool) -> tup
     )
 
 
-def _runs_in_segments(equation: JaxprEqn) -> bool:
-    """A checkpointed scan already rebuilds itself, so is not run a third time."""
-    return equation.primitive is primitives.scan_p and SEGMENTS_SCOPE in str(equation.source_info.name_stack)
-
-
 def _is_view(equation: JaxprEqn) -> bool:
     """Whether the result is as well kept in the form of the operand, which is never larger."""
     if equation.primitive is primitives.convert_element_type_p:
         return shape_of(equation.invars[0]).dtype.itemsize <= shape_of(equation.outvars[0]).dtype.itemsize
-    return equation.primitive in _VIEWS
+    return equation.primitive in VIEWS
 
 
 def _is_heavy(equation: JaxprEqn) -> bool:

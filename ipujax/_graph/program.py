@@ -17,6 +17,7 @@ Atom = Var | Literal
 Values = dict[Var, Any]
 
 PRODUCTS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
+VIEWS = (primitives.reshape_p, primitives.transpose_p, primitives.broadcast_in_dim_p, primitives.squeeze_p)
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 # Custom derivatives can be opened only once nothing will be differentiated any more.
 _CALLS = {primitives.jit_p: "jaxpr", primitives.closed_call_p: "call_jaxpr"}
@@ -182,6 +183,18 @@ def descendants(equations: Iterable[JaxprEqn], roots: Collection[Var]) -> set[Va
         if not reached.isdisjoint(variables(equation.invars)):
             reached.update(equation.outvars)
     return reached
+
+
+def scan_operands(equation: JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The constants, the carry and the stacked inputs."""
+    body = _body(equation.params["jaxpr"])
+
+    # JAX versions count them differently, but stacked ones always have an extra axis.
+    def unstacked(outer: Any, inner: Any) -> int:
+        return sum(shape_of(a).ndim == shape_of(b).ndim for a, b in zip(outer, inner, strict=True))
+
+    carried, end = unstacked(equation.outvars, body.outvars), unstacked(equation.invars, body.invars)
+    return list(operands[: end - carried]), list(operands[end - carried : end]), list(operands[end:])
 
 
 def nested(equation: JaxprEqn) -> Iterator[JaxprEqn]:

@@ -1,0 +1,59 @@
+"""Lets a checkpointed scan read each segment straight from the batch.
+
+XLA copies out whatever a loop takes, so the loop would hold a whole micro-batch a second time. Selecting
+and rearranging the rows inside its body copies only a segment of them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var, primitives
+
+from ipujax._graph.program import VIEWS, Values, bind, needed_for, opened, run, scan_operands, variables
+from ipujax._marks import SEGMENTS_SCOPE
+
+_REARRANGEMENTS = (*VIEWS, primitives.slice_p, primitives.convert_element_type_p)
+
+
+def runs_in_segments(equation: JaxprEqn) -> bool:
+    return equation.primitive is primitives.scan_p and SEGMENTS_SCOPE in str(equation.source_info.name_stack)
+
+
+def run_streaming(
+    batch: dict[Var, Callable[[jax.Array], Any]], micro_batch: jax.Array, equations: list[JaxprEqn], values: Values
+) -> None:
+    """As `run`. `batch` has, for each input from the batch, a function that selects a micro-batch of it."""
+    rearranged, views = set(batch), []
+    for equation in equations:
+        if equation.primitive in _REARRANGEMENTS and not rearranged.isdisjoint(variables(equation.invars)):
+            rearranged.update(equation.outvars)
+            views.append(equation)
+
+    def apply(equation: JaxprEqn, arguments: list[Any]) -> list[Any]:
+        if not runs_in_segments(equation):
+            return bind(equation, arguments)
+        body, options = opened(equation.params["jaxpr"]), equation.params
+        constants, start, stacked = scan_operands(equation, arguments)
+        atoms = scan_operands(equation, equation.invars)[2]
+        streamed = {i: atom for i, atom in enumerate(atoms) if isinstance(atom, Var) and atom in rearranged}
+        if not streamed:
+            return bind(equation, arguments)
+
+        def step(carry: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
+            index, xs = inputs
+            # Tied to the step, or XLA would move the selection back out of the loop.
+            which, index = jax.lax.optimization_barrier((micro_batch, index))
+            again = {var: select(which) for var, select in batch.items()}
+            run(needed_for(views, streamed.values()), again)
+            for i, var in streamed.items():
+                xs[i] = jax.lax.dynamic_index_in_dim(again[var], index, 0, False, allow_negative_indices=False)
+            outputs = body(*constants, *carry, *xs)
+            return outputs[: len(carry)], outputs[len(carry) :]
+
+        inputs = jnp.arange(options["length"]), [None if i in streamed else x for i, x in enumerate(stacked)]
+        last, ys = jax.lax.scan(step, start, inputs, reverse=options["reverse"], unroll=options["unroll"])
+        return [*last, *ys]
+
+    run(equations, values, apply)
