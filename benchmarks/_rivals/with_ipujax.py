@@ -1,0 +1,66 @@
+"""The work through ipujax's public interface."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+import ipujax
+from benchmarks._rivals.jax_parts import load, residual_blocks, squared_error
+from benchmarks._work import LOSS_SCALE, Step, Work
+from experiments import fashion_cnn as fashion_program
+from experiments import imdb as imdb_program
+from experiments import lstm_split as lstm_program
+
+
+class Training:
+    """A `Step` that can also tell its compiled temporaries."""
+
+    def __init__(self, model: Any, loss_fn: Any, work: Work, layout: dict[str, Any], **options: Any) -> None:
+        optimizer = (
+            optax.sgd(work.learning_rate)
+            if work.eps is None
+            else ipujax.optim.adamw(work.learning_rate, eps=work.eps, eps_style="keras")
+        )
+        self.batch = work.inputs, work.targets
+        self.trainer = ipujax.Trainer(
+            load(model, work.weights),
+            loss_fn,
+            optimizer,
+            micro_batches=work.micro_batches,
+            reduction=work.reduction,
+            layout=ipujax.Layout(**layout),
+            **options,
+        )
+
+    def __call__(self) -> Any:
+        return self.trainer.step(self.batch)["loss"]
+
+    def temporary_bytes(self) -> int:
+        return self.trainer.plan(self.batch).memory.temporary_bytes
+
+
+def start() -> None:
+    ipujax.configure(ipus=2)
+
+
+def lstm_split(work: Work, **layout: Any) -> Step:
+    model = ipujax.models.SplitLSTM(checkpoints=work.checkpoints, rngs=nnx.Rngs(0))
+    return Training(model, lstm_program.loss_fn, work, layout)
+
+
+def imdb(work: Work, **layout: Any) -> Step:
+    model = ipujax.models.SentimentLSTM(dropout=work.dropout, rngs=nnx.Rngs(0))
+    return Training(model, imdb_program.loss_fn, work, layout)
+
+
+def fashion_cnn(work: Work, **layout: Any) -> Step:
+    compute = "float16" if work.half else "float32"
+    precision = ipujax.Precision(compute=compute, loss_scale=LOSS_SCALE, traps=("invalid", "overflow", "divide"))
+    model = ipujax.models.FashionCNN(dtype=jnp.dtype(compute), rngs=nnx.Rngs(0))
+    return Training(model, fashion_program.loss_fn, work, layout, precision=precision)
+
+
+def blocks(work: Work, **layout: Any) -> Step:
+    return Training(residual_blocks(len(work.weights) // 4), squared_error, work, layout)

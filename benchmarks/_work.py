@@ -1,0 +1,106 @@
+"""The work that every rival does: the same starting weights, the same batch, the same optimizer. NumPy only."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+Step = Callable[[], Any]  # does one update, and returns its mean loss as something that float() takes
+
+
+@dataclass(frozen=True)
+class Work:
+    """Weights are named and laid out as in ipujax's models, which follow Keras.
+
+    Attributes:
+        model: The function that builds it, in each rival's module.
+        flops: Of the matmuls and convolutions in one update, recomputation included.
+        eps: That of Keras's Adam, or None for SGD.
+        reduction: How the micro-batches' gradients combine.
+    """
+
+    model: str
+    weights: Arrays
+    inputs: np.ndarray
+    targets: np.ndarray
+    flops: float
+    learning_rate: float
+    eps: float | None = None
+    micro_batches: int = 1
+    reduction: str = "mean"
+    dropout: float = 0.0
+    checkpoints: int = 0
+    half: bool = False
+
+
+LOSS_SCALE = 256.0
+
+
+def _weights(shapes: dict[str, tuple[int, ...]]) -> Arrays:
+    random = np.random.default_rng(0)
+    limits = {name: 0.05 if len(shape) == 1 else (2 / prod(shape[:-1])) ** 0.5 for name, shape in shapes.items()}
+    return {name: random.uniform(-limits[name], limits[name], shape).astype("f4") for name, shape in shapes.items()}
+
+
+def _lstm_shapes(features: int, hidden: int) -> dict[str, tuple[int, ...]]:
+    return {
+        "lstm/kernel": (features, 4 * hidden),
+        "lstm/recurrent_kernel": (hidden, 4 * hidden),
+        "lstm/bias": (4 * hidden,),
+        "dense/kernel": (hidden, 1),
+        "dense/bias": (1,),
+    }
+
+
+def lstm_split(steps: int = 2048) -> Work:
+    """Random inputs, since the program's constant ones make subnormal gradients, which slow some rivals."""
+    inputs = np.random.default_rng(1).standard_normal((64, steps, 512), "f4")
+    # Two forward passes and a backward one, which needs no gradient for the inputs.
+    flops = 2 * 64 * steps * 1024 * (3 * 512 + 4 * 256)
+    targets = np.full((64, steps), 0.2, "f4")
+    weights = _weights(_lstm_shapes(512, 256))
+    return Work("lstm_split", weights, inputs, targets, flops, 1e-3, micro_batches=4, reduction="sum", checkpoints=7)
+
+
+def imdb() -> Work:
+    random = np.random.default_rng(1)
+    ids, labels = random.integers(0, 20_000, (512, 80), "i4"), random.integers(0, 2, 512, "i4")
+    weights = _weights({"embed/embedding": (20_000, 128), **_lstm_shapes(128, 128)})
+    flops = 3 * 2 * 512 * 80 * 512 * 256
+    return Work("imdb", weights, ids, labels, flops, 5e-3, 1e-7, micro_batches=16, reduction="sum", dropout=0.2)
+
+
+def fashion_cnn(half: bool = False) -> Work:
+    random = np.random.default_rng(1)
+    images, labels = random.integers(0, 256, (32, 28, 28), "u1"), random.integers(0, 10, 32, "i4")
+    shapes = {
+        "conv1/kernel": (3, 3, 1, 32),
+        "conv2/kernel": (3, 3, 32, 32),
+        "dense/kernel": (28 * 28 * 32, 10),
+        "dense/bias": (10,),
+    }
+    flops = 2 * 32 * 28 * 28 * 32 * (2 * 9 + 3 * 9 * 32 + 3 * 10)
+    # At the program's rate of 0.01 one batch is soon learnt by heart, and the gradients vanish.
+    return Work("fashion_cnn", _weights(shapes), images, labels, flops, 1e-6, 1e-4, half=half)
+
+
+def blocks(micro_batches: int = 16, rows: int = 256, count: int = 8) -> Work:
+    """Residual blocks, `x + relu(x @ up + bias) @ down + bias`, under a squared error."""
+    layers = {"up/kernel": (256, 1024), "up/bias": (1024,), "down/kernel": (1024, 256), "down/bias": (256,)}
+    weights = _weights({f"layers/{i}/{name}": shape for i in range(count) for name, shape in layers.items()})
+    inputs, targets = np.random.default_rng(1).standard_normal((2, micro_batches * rows, 256), "f4")
+    flops = 2 * len(inputs) * 256 * 1024 * (3 * 2 * count - 1)
+    return Work("blocks", weights, inputs, targets, flops, 1e-3, micro_batches=micro_batches)
+
+
+WORKS: dict[str, Callable[[], Work]] = {
+    "lstm_split": lstm_split,
+    "imdb": imdb,
+    "fashion_float32": fashion_cnn,
+    "fashion_mixed": lambda: fashion_cnn(half=True),
+    "blocks": blocks,
+    "small_step": lambda: blocks(micro_batches=1, rows=160, count=2),
+}

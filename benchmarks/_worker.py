@@ -1,0 +1,104 @@
+"""One rival in a process of its own, which runs only when it is told to."""
+
+import importlib
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
+
+from benchmarks._work import WORKS
+
+CHECKED_UPDATES = 3
+
+
+class Rival(NamedTuple):
+    """`benchmarks._rivals.with_<library>` builds it, with these options."""
+
+    name: str
+    library: str
+    options: dict[str, Any]
+
+
+class Worker:
+    """Attributes:
+    seconds: For one update, in each round so far.
+    first_seconds: From building the model to the end of its first update, so mostly compilation.
+    losses, peak_bytes, temporary_bytes: Known after `finish`.
+    """
+
+    def __init__(self, python: str, work: str, rival: Rival) -> None:
+        self.rival, self.seconds = rival, list[float]()
+        self._log = TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [python, "-m", "benchmarks._worker", json.dumps([work, *rival])],
+            cwd=Path(__file__).parents[1],
+            env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_PLATFORMS": "cpu"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+        self.version, self.flops, self.first_seconds = self._ask(None)
+
+    def _ask(self, question: Any) -> Any:
+        assert self._process.stdin and self._process.stdout  # noqa: PT018
+        print(json.dumps(question), file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            self._log.seek(0)
+            raise RuntimeError(f"{self.rival.name} failed:\n{self._log.read()[-3000:]}")
+        return json.loads(line)
+
+    def take_turn(self, seconds: float) -> None:
+        self.seconds.append(self._ask(seconds))
+
+    def finish(self) -> None:
+        self.losses, self.peak_bytes, self.temporary_bytes = self._ask(0)
+        self._process.communicate()
+        self._log.close()
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _serve(name: str, rival: Rival, answer: Callable[[Any], None]) -> None:
+    library = importlib.import_module(f"benchmarks._rivals.with_{rival.library}")
+    library.start()
+    work = WORKS[name]()
+    build, before, start = getattr(library, work.model), _peak_bytes(), time.perf_counter()
+    step = build(work, **rival.options)
+    losses = [float(step())]
+    first_seconds = time.perf_counter() - start
+    losses += [float(step()) for _ in range(CHECKED_UPDATES - 1)]
+    package = "jax" if rival.library in ("ipujax", "flax") else rival.library
+    input()
+    answer([f"{package} {version(package)}", work.flops, first_seconds])
+
+    while seconds := json.loads(input()):
+        start, updates = time.perf_counter(), 0
+        while (spent := time.perf_counter() - start) < seconds or not updates:
+            float(step())  # like a loop that logs, it waits for every loss
+            updates += 1
+        answer(spent / updates)
+
+    memory = [_peak_bytes() - before, step.temporary_bytes() if hasattr(step, "temporary_bytes") else None]
+    if work.dropout:  # no two libraries draw the same masks
+        step = build(replace(work, dropout=0.0), **rival.options)
+        losses = [float(step()) for _ in range(CHECKED_UPDATES)]
+    answer([losses, *memory])
+
+
+if __name__ == "__main__":
+    # Libraries print as they please, so the answers get a channel of their own.
+    with os.fdopen(os.dup(1), "w") as channel:
+        os.dup2(2, 1)
+        work_name, *fields = json.loads(sys.argv[1])
+        _serve(work_name, Rival(*fields), lambda value: print(json.dumps(value), file=channel, flush=True))

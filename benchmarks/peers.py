@@ -1,0 +1,121 @@
+"""ipujax against PyTorch, Keras and hand-written Flax: the same work, a process each, taking turns."""
+
+import argparse
+import statistics
+import sys
+import time
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from benchmarks._worker import Rival, Worker
+
+
+def _ours(name: str, **layout: Any) -> Rival:
+    return Rival(f"ipujax, {name}", "ipujax", layout)
+
+
+FLAX, TORCH = Rival("Flax", "flax", {}), Rival("PyTorch", "torch", {})
+PEERS = [FLAX, TORCH, Rival("Keras", "keras", {"xla": False}), Rival("Keras, XLA", "keras", {"xla": True})]
+ONE_DEVICE = {"schedule": "sequential", "device_mapping": [0, 0]}
+# The first of each list is the one that the others' times are divided by.
+RIVALS = {
+    "lstm_split": [_ours("one device", **ONE_DEVICE), _ours("two replicas", replicas=2, **ONE_DEVICE), *PEERS],
+    "imdb": [_ours("two replicas", replicas=2, **ONE_DEVICE), _ours("two stages"), *PEERS],
+    "fashion_float32": [_ours("one device"), *PEERS],
+    "fashion_mixed": [_ours("one device"), *PEERS],
+    "blocks": [
+        _ours("two stages, 1f1b", split=2, schedule="1f1b"),
+        _ours("two stages, grouped", split=2),
+        _ours("one device"),
+        FLAX,
+        TORCH,
+        Rival("PyTorch, two ranks, 1F1B", "torch", {"ranks": 2}),
+    ],
+    "small_step": [_ours("one device"), FLAX],
+}
+PACKAGES = {"torch": ["torch"], "keras": ["keras", "tensorflow"]}
+MIB = 2**20
+
+parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
+parser.add_argument("works", nargs="*", metavar="WORK", help=f"of {', '.join(RIVALS)}; default: all")
+parser.add_argument("--rounds", type=int, default=7, help="turns for each rival; default: %(default)s")
+parser.add_argument("--seconds", type=float, default=1.0, help="the least length of a turn; default: %(default)s")
+parser.add_argument("--without", nargs="+", default=[], choices=["flax", *PACKAGES], help="leave these peers out")
+parser.add_argument("--also", metavar="PYTHON", help="also run ipujax and Flax there, for another version of JAX")
+
+
+def matmul_rate(size: int = 2048) -> float:
+    """FLOP/s of NumPy's float32 matmul on all cores, at its best of a few tries."""
+    square, rates = np.ones((size, size), "f4"), []
+    for _ in range(3):
+        start = time.perf_counter()
+        square @ square
+        rates.append(2 * size**3 / (time.perf_counter() - start))
+    return max(rates)
+
+
+def race(work: str, args: argparse.Namespace) -> tuple[list[Worker], float]:
+    """The finished workers, and the best matmul rate seen between their rounds."""
+    rivals = [rival for rival in RIVALS[work] if rival.library not in args.without]
+    workers = [Worker(sys.executable, work, rival) for rival in rivals]
+    workers += [Worker(args.also, work, rival) for rival in rivals if args.also and rival.library not in PACKAGES]
+    peak = 0.0
+    for _ in range(args.rounds):
+        peak = max(peak, matmul_rate())
+        for worker in workers:
+            time.sleep(0.2)  # the last one's threads spin for a while before they sleep
+            worker.take_turn(args.seconds)
+    for worker in workers:
+        worker.finish()
+    return workers, peak
+
+
+def loss_gap(worker: Worker, base: Worker) -> float:
+    """The larger error: in the first loss, against its size, or in the later ones, against how far they moved."""
+    own, expected = np.array(worker.losses), np.array(base.losses)
+    errors = np.abs((own - own[0]) - (expected - expected[0])).max() / np.ptp(expected), abs(own[0] / expected[0] - 1)
+    return float(np.max(errors))
+
+
+def report(work: str, workers: list[Worker], peak: float) -> str:
+    base = workers[0]
+    lines = [
+        f"\n{work}: {base.flops / 1e9:.1f} GFLOP an update; matmul peak {peak / 1e9:.0f} GFLOP/s",
+        f"{'':26} {'':16}  median ms  spread  time ratio  of peak  first s  peak MiB  temporaries  loss gap",
+    ]
+    for worker in workers:
+        median = statistics.median(worker.seconds)
+        ratio = statistics.median(own / other for own, other in zip(worker.seconds, base.seconds, strict=True))
+        temporaries = "-" if worker.temporary_bytes is None else f"{worker.temporary_bytes / MIB:.0f}"
+        lines.append(
+            f"{worker.rival.name:26} {worker.version:16}  {median * 1e3:9.1f}  {np.ptp(worker.seconds) / median:6.0%}"
+            f"  {ratio:10.2f}  {worker.flops / median / peak:7.0%}  {worker.first_seconds:7.1f}"
+            f"  {worker.peak_bytes / MIB:8.0f}  {temporaries:>11}  {loss_gap(worker, base):8.0e}"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    args = parser.parse_args()
+    if unknown := [work for work in args.works if work not in RIVALS]:
+        parser.error(f"there is no work {unknown[0]!r}; choose from {', '.join(RIVALS)}")
+    if args.rounds < 1 or args.seconds <= 0:
+        parser.error("--rounds and --seconds must be above 0")
+    works = args.works or list(RIVALS)
+    for library in sorted({rival.library for work in works for rival in RIVALS[work]} - {*args.without}):
+        if not all(map(find_spec, PACKAGES.get(library, []))):
+            parser.error(f"{library} is missing. Run pip install -e '.[peers]', or pass --without {library}.")
+    different = []
+    for work in works:
+        workers, peak = race(work, args)
+        print(report(work, workers, peak), flush=True)
+        allowed = 5e-2 if work == "fashion_mixed" else 2e-3
+        different += [f"{work}: {own.rival.name}" for own in workers if not loss_gap(own, workers[0]) <= allowed]
+    if different:
+        sys.exit(f"These did not compute the same losses, so their times mean nothing: {'; '.join(different)}")
+
+
+if __name__ == "__main__":
+    main()
