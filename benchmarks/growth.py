@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from flax import nnx
 
 import ipujax
 from benchmarks import _work

@@ -83,14 +83,14 @@ def report(work: str, workers: list[Worker], peak: float) -> str:
     base = workers[0]
     lines = [
         f"\n{work}: {base.flops / 1e9:.1f} GFLOP an update; matmul peak {peak / 1e9:.0f} GFLOP/s",
-        f"{'':26} {'':16}  median ms  spread  time ratio  of peak  first s  peak MiB  temporaries  loss gap",
+        f"{'':28} {'':16}  median ms  spread  time ratio  of peak  first s  peak MiB  temporaries  loss gap",
     ]
     for worker in workers:
         median = statistics.median(worker.seconds)
         ratio = statistics.median(own / other for own, other in zip(worker.seconds, base.seconds, strict=True))
         temporaries = "-" if worker.temporary_bytes is None else f"{worker.temporary_bytes / MIB:.0f}"
         lines.append(
-            f"{worker.rival.name:26} {worker.version:16}  {median * 1e3:9.1f}  {np.ptp(worker.seconds) / median:6.0%}"
+            f"{worker.rival.name:28} {worker.version:16}  {median * 1e3:9.1f}  {np.ptp(worker.seconds) / median:6.0%}"
             f"  {ratio:10.2f}  {worker.flops / median / peak:7.0%}  {worker.first_seconds:7.1f}"
             f"  {worker.peak_bytes / MIB:8.0f}  {temporaries:>11}  {loss_gap(worker, base):8.0e}"
         )
