@@ -33,7 +33,7 @@ from ipujax._graph.program import (
     trace,
     variables,
 )
-from ipujax._graph.streaming import runs_in_segments
+from ipujax._graph.streaming import rearrangements, runs_in_segments
 from ipujax._graph.traced import Input, Role, Traced
 from ipujax._schedule.tasks import Kind, Link, Phase
 
@@ -227,6 +227,7 @@ def _join(early: PhaseCode, late: PhaseCode, link: Link, recompute: bool) -> tup
     # Running state will have moved on by then; every other input can be read again.
     inputs = {var: source for var, source in late.inputs.items() if source.role is not Role.RUNNING}
     steady = {*early.constants, *(v for v, s in inputs.items() if s.role not in (Role.BATCH, Role.CLOCK))}
+    of_batch = set(map(id, rearrangements(early.equations, (v for v, s in inputs.items() if s.role is Role.BATCH))))
     repeatable = []
     for equation in early.equations:
         if equation.effects or runs_in_segments(equation):  # such a scan rebuilds itself already
@@ -235,7 +236,7 @@ def _join(early: PhaseCode, late: PhaseCode, link: Link, recompute: bool) -> tup
             link.source.kind is Kind.FORWARD or not _is_heavy(equation)
         ):
             steady.update(equation.outvars)
-        elif not recompute and not _is_view(equation):
+        elif not (recompute or _is_view(equation) or id(equation) in of_batch):
             continue
         repeatable.append(equation)
     own = needed_for(late.equations, late.outputs, effects=True)

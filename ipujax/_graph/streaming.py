@@ -4,7 +4,7 @@ XLA copies out whatever a loop takes, so the loop would hold a whole micro-batch
 and rearranging the rows inside its body copies only a segment of them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -21,15 +21,22 @@ def runs_in_segments(equation: JaxprEqn) -> bool:
     return equation.primitive is primitives.scan_p and SEGMENTS_SCOPE in str(equation.source_info.name_stack)
 
 
+def rearrangements(equations: list[JaxprEqn], sources: Iterable[Var]) -> list[JaxprEqn]:
+    """The equations that only select, move or cast the elements of `sources`."""
+    reached, found = set(sources), []
+    for equation in equations:
+        if equation.primitive in _REARRANGEMENTS and not reached.isdisjoint(variables(equation.invars)):
+            reached.update(equation.outvars)
+            found.append(equation)
+    return found
+
+
 def run_streaming(
-    batch: dict[Var, Callable[[jax.Array], Any]], micro_batch: jax.Array, equations: list[JaxprEqn], values: Values
+    batch: Mapping[Var, Callable[[jax.Array], Any]], micro_batch: jax.Array, equations: list[JaxprEqn], values: Values
 ) -> None:
     """As `run`. `batch` has, for each input from the batch, a function that selects a micro-batch of it."""
-    rearranged, views = set(batch), []
-    for equation in equations:
-        if equation.primitive in _REARRANGEMENTS and not rearranged.isdisjoint(variables(equation.invars)):
-            rearranged.update(equation.outvars)
-            views.append(equation)
+    views = rearrangements(equations, batch)
+    rearranged = {*batch, *(var for equation in views for var in equation.outvars)}
 
     def apply(equation: JaxprEqn, arguments: list[Any]) -> list[Any]:
         if not runs_in_segments(equation):

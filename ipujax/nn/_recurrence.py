@@ -96,9 +96,9 @@ def _recur_backward(_: bool, saved: Any, cotangents: Any) -> Any:
     if whole < length:
         carry, late = chunk(length - whole, carry, whole)
         pieces = [late]
-    ((dh, dc), *totals), early = jax.lax.scan(partial(chunk, size), carry, jnp.arange(0, whole, size), reverse=True)
+    ((dh, dc), *sums), early = jax.lax.scan(partial(chunk, size), carry, jnp.arange(0, whole, size), reverse=True)
     d_steps = jnp.concatenate([early.reshape(whole, *early.shape[2:]), *pieces])
-    d_weights, d_bias = (total.astype(gates.dtype) for total in totals)
+    d_weights, d_bias = (total.astype(gates.dtype) for total in sums)
     return d_weights, d_bias, d_steps if d_steps.shape == steps.shape else None, (dh.T, dc.T)
 
 
