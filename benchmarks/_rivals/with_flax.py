@@ -79,7 +79,8 @@ def lstm_split(work: Work) -> Step:
 
         inputs, targets = batch
         segments = inputs.swapaxes(0, 1).reshape(work.checkpoints + 1, -1, len(inputs), inputs.shape[-1])
-        _, outputs = jax.lax.scan(segment, (jnp.zeros((len(inputs), 256)),) * 2, segments)
+        start: Any = (jnp.zeros((len(inputs), 256)),) * 2
+        _, outputs = jax.lax.scan(segment, start, segments)
         return ((outputs.reshape(-1, len(inputs)).T - targets) ** 2).mean()
 
     return _training(work, jax.device_put(work.weights), loss_fn)
@@ -113,6 +114,7 @@ def fashion_cnn(work: Work) -> Step:
 
 def blocks(work: Work) -> Step:
     graph, state = nnx.split(load(residual_blocks(len(work.weights) // 4), work.weights))
+    tree: Any
     leaves, tree = jax.tree.flatten(state)  # a plain list is the quickest to pass to a jitted function
     return _training(
         work, leaves, lambda leaves, batch, _: squared_error(nnx.merge(graph, tree.unflatten(leaves)), batch)

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from oracle import assert_close
+from oracle import PlainLoop, assert_close
 from zoo import SCHEDULES, Chain, chain, mse, pairs
 
 import ipujax
@@ -37,9 +37,9 @@ def lstm_temporaries(checkpoints, steps=2048):
 
 def test_lstm_split_at_full_size():
     none, seven = lstm_temporaries(0), lstm_temporaries(7)
-    assert seven <= 200 * MIB
+    assert seven <= 120 * MIB
     assert seven <= 0.4 * none
-    assert lstm_temporaries(7, steps=2053) <= 0.6 * none
+    assert lstm_temporaries(7, steps=2053) <= 1.1 * seven
 
     graph, params = nnx.split(ipujax.models.SplitLSTM(checkpoints=0, rngs=nnx.Rngs(0)))
 
@@ -53,6 +53,28 @@ def test_lstm_split_at_full_size():
 
     shapes = jax.ShapeDtypeStruct((4, 16, 2048, 512), "f4"), jax.ShapeDtypeStruct((4, 16, 2048), "f4")
     assert none <= 1.25 * jax.jit(by_hand).lower(params, shapes).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize(("reverse", "mapping"), [(False, [0, 0]), (True, [0, 1])])
+def test_a_checkpointed_scan_reads_its_segments_from_the_batch(reverse, mapping):
+    def loss_fn(model, batch, scan=ipujax.scan, **options):
+        first, second = (layer for (layer,) in model.stages)
+        steps = batch[0][:, 4:].swapaxes(0, 1).astype("f4"), jnp.linspace(0, 1, 512)
+
+        def step(h, inputs):
+            return jnp.tanh(first(inputs[0]) + inputs[1] * h), h.mean()
+
+        h, means = scan(step, jnp.zeros((len(batch[0]), 2)), steps, reverse=reverse, **options)
+        with ipujax.stage(1):
+            return mse(second, (h + means.mean(), batch[1]))
+
+    random, model = np.random.default_rng(0), Chain([256, 2], [2, 2])
+    batch = random.normal(size=(16, 516, 256)).astype("f2"), random.normal(size=(16, 2)).astype("f4")
+    layout = Layout(device_mapping=mapping, replicas=2)
+    trainer = Trainer(model, lambda m, b: loss_fn(m, b, checkpoints=15), optax.sgd(1.0), micro_batches=4, layout=layout)
+    plain = PlainLoop(model, lambda m, b: loss_fn(m, b, jax.lax.scan), optax.sgd(1.0), 4)
+    assert_close(trainer.gradients(batch), plain.gradients(batch)[0])
+    assert trainer.plan(batch).memory.temporary_bytes < 0.5 * batch[0][:4].nbytes
 
 
 class Deep(nnx.Module):

@@ -33,6 +33,46 @@ def test_outputs_and_gradients_match_flax(steps, checkpoints):
     assert_close(both(LSTM.__call__), both(flax_lstm))
 
 
+@pytest.mark.parametrize(
+    ("rows", "steps", "sequences", "used", "wanted"),
+    [
+        (200, 5, True, "outputs", (0, 1, 2)),  # the gradient takes chunks of two steps, and one left over
+        (200, 5, True, "c", (0,)),
+        (200, 4, False, "outputs", (0,)),
+        (600, 3, False, "h", (1,)),  # chunks of one step
+        (1, 3, True, "outputs", (2,)),
+    ],
+)
+def test_the_gradient_matches_autodiff_whatever_is_used_and_wanted(rows, steps, sequences, used, wanted):
+    lstm = LSTM(3, 5, checkpoints=0, return_sequences=sequences, return_state=True, rngs=nnx.Rngs(1))
+    random = np.random.default_rng(0)
+    x, state = random.normal(size=(rows, steps, 3)).astype("f4"), tuple(random.normal(size=(2, rows, 5)).astype("f4"))
+
+    def reference(*arguments):
+        outputs, h, c = flax_lstm(*arguments)
+        return outputs if sequences else h, h, c
+
+    def gradient(apply):
+        loss = lambda *arguments: jnp.sin(apply(*arguments)[["outputs", "h", "c"].index(used)]).mean()  # noqa: E731
+        return jax.jit(jax.grad(loss, wanted))(lstm, x, state)
+
+    assert_close(gradient(LSTM.__call__), gradient(reference), atol=2e-8)
+
+
+def test_gradients_for_each_sample_and_of_a_gradient_penalty():
+    lstm, state = LSTM(3, 5, checkpoints=1, rngs=nnx.Rngs(1)), (jnp.zeros((2, 5)),) * 2
+    x = np.random.default_rng(0).normal(size=(3, 2, 4, 3)).astype("f4")
+
+    def both(apply):
+        def penalty(lstm):
+            return (jax.grad(lambda x: jnp.sin(apply(lstm, x)).sum())(x[0]) ** 2).sum()
+
+        each = jax.vmap(jax.grad(lambda lstm, x: apply(lstm, x).sum()), (None, 0))
+        return jax.jit(lambda lstm: (each(lstm, x), jax.grad(penalty)(lstm)))(lstm)
+
+    assert_close(both(LSTM.__call__), both(lambda lstm, x: flax_lstm(lstm, x, state)[1]))
+
+
 def test_keras_defaults():
     lstm = LSTM(64, 32, rngs=nnx.Rngs(0))
     assert_close(lstm.recurrent_kernel[...] @ lstm.recurrent_kernel[...].T, np.eye(32), atol=1e-5)

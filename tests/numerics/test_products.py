@@ -1,4 +1,4 @@
-"""Matmuls and convolutions under Precision, and the CPU's convolution rewrite."""
+"""Matmuls and convolutions under Precision, and their rewrites for a CPU."""
 
 import re
 
@@ -101,6 +101,10 @@ CONVOLUTIONS = {
     "transposed": (lambda r: nnx.ConvTranspose(4, 3, (3, 3), strides=(2, 2), rngs=r), (3, 4, 4)),
     "1-d": (lambda r: nnx.Conv(4, 19, (3,), padding="CAUSAL", rngs=r), (7, 4)),
     "plain": (lambda r: nnx.Conv(4, 5, (3, 2), padding=((2, 0), (1, 3)), rngs=r), (5, 4, 4)),
+    # With no more taps than features, these become a matmul of patches.
+    "patches": (lambda r: nnx.Conv(4, 24, (3, 2), (2, 1), padding=((2, 0), (1, 3)), rngs=r), (6, 5, 4)),
+    "dilated patches": (lambda r: nnx.Conv(4, 16, (2, 2), (1, 2), kernel_dilation=(3, 2), rngs=r), (5, 7, 4)),
+    "transposed patches": (lambda r: nnx.ConvTranspose(4, 12, (3,), strides=2, rngs=r), (5, 4)),
 }
 
 
@@ -114,6 +118,14 @@ def test_stock_convolutions_are_right_in_a_pipeline(name, half):
     precision = HALF_PARTIALS if half else Precision()
     trainer = Trainer(model, loss_fn, SGD, micro_batches=3, layout=Layout(split=2), precision=precision)
     assert_close(trainer.gradients(x), nnx.jit(nnx.grad(loss_fn))(model, x), atol=5e-4 if half else 2e-6)
+
+
+@pytest.mark.parametrize("rows", [(6,), (2, 3)], ids=str)
+def test_wide_weight_gradients_over_any_leading_axes(rows):
+    random = np.random.default_rng(0)
+    w, x = random.normal(size=(128, 2, 80)).astype("f4"), random.normal(size=(*rows, 128)).astype("f4")
+    loss_fn = lambda w, x: jnp.sin(jnp.tensordot(x, w, 1) / 8).sum(-1).mean()  # noqa: E731
+    assert_close(Trainer(w, loss_fn, SGD, micro_batches=2).gradients(x), jax.grad(loss_fn)(w, x))
 
 
 def test_batched_matmuls_with_float16_partials():

@@ -46,7 +46,8 @@ def test_flops_go_through_scans_and_convolutions_and_a_split_backward_adds_up():
     )
     assert [s.forward_flops for s in whole] == [2 * 35 * 4 * 3, 2 * 35 * 7 * 12, 2 * 5 * 6]
     assert [s.backward_flops + s.weight_gradient_flops for s in split] == [s.backward_flops for s in whole]
-    assert [s.weight_gradient_flops for s in split] == [s.forward_flops for s in whole]
+    # The LSTM's is inside its scan, which stays whole.
+    assert [s.weight_gradient_flops for s in split] == [whole[0].forward_flops, 0, whole[2].forward_flops]
 
 
 def reference(name):
@@ -116,7 +117,7 @@ def test_counted_buffers_are_the_real_ones_and_scratch_is_not_negative(name, lay
     assert counted["weights"] == held(state.weights) + working
     assert counted["optimizer"] == held(state.optimizer)
     assert counted["ema"] + memory.offloaded == held(state.ema)
-    assert counted["batch"] == held(to_devices([as_batch(batch)], program.batch_shapes()))
+    assert counted["batch"] == held(jax.device_put(to_devices([as_batch(batch)], program.batch_shapes())))
     losses_and_counts = carried_bytes(program) - counted["gradients"] - counted["stash"] - counted["messages"]
     assert 0 <= losses_and_counts <= 4 * (4 * 4 + 8)
     assert counted["scratch"] >= 0

@@ -126,6 +126,16 @@ def test_bubbles_follow_the_formulas(devices, rounds):
     assert bubble("zero_bubble", line) == (devices - 1) * (f + b - w)
 
 
+@pytest.mark.parametrize("count", [2, 8])
+def test_1f1b_on_two_devices_keeps_its_order_and_loses_little_to_lock_step(count):
+    done = play(Schedule("1f1b", (0, 1), count, recompute=False, training=True), training=True)
+    assert "".join(kind for kind, stage, _ in done if stage == 0) == "F" + "FB" * (count - 1) + "B"
+    assert "".join(kind for kind, stage, _ in done if stage == 1) == "FB" * count
+    timeline = Layout(schedule="1f1b").timeline(stages=2, micro_batches=count)
+    assert timeline.time == timeline.ideal_time == 3 * (count + 1)
+    assert timeline.stash_slots == [2, 0]
+
+
 def test_a_tick_costs_its_slowest_device():
     # F0 | F0 and F1+B1 | F1+B1 | B0 | B0, with F0 = 1, B0 = 2 and F1+B1 = 15.
     assert Layout().timeline(stages=2, micro_batches=2, costs=[1, 5]).time == 1 + 15 + 15 + 2 + 2

@@ -91,6 +91,19 @@ def test_a_generator_that_refills_one_array_and_mappings_of_int64():
     assert echo().fit(refilling(), updates_per_execution=3).per_update["loss"] == list(range(6))
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_batch_may_be_refilled_as_soon_as_step_returns(replicas):
+    # JAX would use an array that is aligned like this one without copying it.
+    room = np.zeros(2**16 + 16, "f4")
+    buffer = room[-room.ctypes.data % 64 // 4 :][: 2**16]
+    trainer = scalar_trainer(lambda m, x: m["w"] * 0 + x.mean(), micro_batches=2, layout=Layout(replicas=replicas))
+    losses = []
+    for value in range(20):
+        buffer[:] = value
+        losses.append(trainer.step(buffer)["loss"])
+    assert losses == list(range(20))
+
+
 def test_batches_are_read_ahead_on_another_thread_but_not_past_the_end():
     threads = []
 

@@ -1,0 +1,27 @@
+"""The benchmark's harness, with no peer but Flax. Nothing here depends on a time."""
+
+from types import SimpleNamespace
+
+import pytest
+from zoo import run_python
+
+from benchmarks import peers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", ["small_step", "fashion_float32", "imdb"])
+def test_ipujax_and_hand_written_flax_compute_the_same_losses(work):
+    table = run_python("-m", "benchmarks.peers", work, "--rounds=1", "--without", "torch", "keras")
+    gaps = {row[:28].strip(): float(row.split()[-1]) for row in table.splitlines()[3:]}
+    assert list(gaps) == [rival.name for rival in peers.RIVALS[work] if rival.library in ("ipujax", "flax")]
+    assert max(gaps.values()) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("losses", "gap"),
+    [([10, 9.99, 9.98], 0), ([10, 9.995, 9.99], 0.5), ([11, 10.99, 10.98], 0.1)],
+    ids=["same", "half the gradient", "another model"],
+)
+def test_a_peer_that_learns_otherwise_shows_even_if_its_losses_are_near(losses, gap):
+    base = SimpleNamespace(losses=[10, 9.99, 9.98])
+    assert peers.loss_gap(SimpleNamespace(losses=losses), base) == pytest.approx(gap)
