@@ -19,7 +19,7 @@ def _ours(name: str, **layout: Any) -> Rival:
 FLAX, TORCH = Rival("Flax", "flax", {}), Rival("PyTorch", "torch", {})
 PEERS = [FLAX, TORCH, Rival("Keras", "keras", {"xla": False}), Rival("Keras, XLA", "keras", {"xla": True})]
 ONE_DEVICE = {"schedule": "sequential", "device_mapping": [0, 0]}
-# The first of each list is the one that the others' times are divided by.
+# The first of each list gives the losses that the others must match.
 RIVALS = {
     "lstm_split": [_ours("one device", **ONE_DEVICE), _ours("two replicas", replicas=2, **ONE_DEVICE), *PEERS],
     "imdb": [_ours("two replicas", replicas=2, **ONE_DEVICE), _ours("two stages"), *PEERS],
@@ -83,15 +83,15 @@ def report(work: str, workers: list[Worker], peak: float) -> str:
     base = workers[0]
     lines = [
         f"\n{work}: {base.flops / 1e9:.1f} GFLOP an update; matmul peak {peak / 1e9:.0f} GFLOP/s",
-        f"{'':28} {'':16}  median ms  spread  time ratio  of peak  first s  peak MiB  temporaries  loss gap",
+        f"{'':28} {'':16}  median ms  spread   x best peer  of peak  first s  peak MiB  temporaries  loss gap",
     ]
-    for worker in workers:
-        median = statistics.median(worker.seconds)
-        ratio = statistics.median(own / other for own, other in zip(worker.seconds, base.seconds, strict=True))
+    medians = {worker: statistics.median(worker.seconds) for worker in workers}
+    best_peer = min((own for worker, own in medians.items() if worker.rival.library != "ipujax"), default=np.nan)
+    for worker, median in medians.items():
         temporaries = "-" if worker.temporary_bytes is None else f"{worker.temporary_bytes / MIB:.0f}"
         lines.append(
             f"{worker.rival.name:28} {worker.version:16}  {median * 1e3:9.1f}  {np.ptp(worker.seconds) / median:6.0%}"
-            f"  {ratio:10.2f}  {worker.flops / median / peak:7.0%}  {worker.first_seconds:7.1f}"
+            f"  {best_peer / median:12.2f}  {worker.flops / median / peak:7.0%}  {worker.first_seconds:7.1f}"
             f"  {worker.peak_bytes / MIB:8.0f}  {temporaries:>11}  {loss_gap(worker, base):8.0e}"
         )
     return "\n".join(lines)
