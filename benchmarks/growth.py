@@ -36,7 +36,7 @@ def data(updates: int) -> Job:
 
 def first_update(blocks: int, stages: int, count: int) -> Job:
     """Tracing, compiling and one tiny update, from empty caches. A block has four weight arrays."""
-    model, rows = residual_blocks(blocks, features=16, hidden=32), np.ones((count, 16), "f4")
+    model, rows = residual_blocks(blocks, features=64, hidden=128), np.ones((8 * count, 64), "f4")
     layout = ipujax.Layout(split=[f"layers/{stage * blocks // stages}" for stage in range(1, stages)] or None)
 
     def job() -> Any:
