@@ -20,11 +20,12 @@ CHECKED_UPDATES = 3
 
 
 class Rival(NamedTuple):
-    """`benchmarks._rivals.with_<library>` builds it, with these options."""
+    """`benchmarks._rivals.with_<library>` starts with `setup`, and builds it with `options`."""
 
     name: str
     library: str
     options: dict[str, Any]
+    setup: dict[str, Any] | None = None
 
 
 class Worker:
@@ -71,7 +72,7 @@ def _peak_bytes() -> int:
 
 def _serve(name: str, rival: Rival, answer: Callable[[Any], None]) -> None:
     library = importlib.import_module(f"benchmarks._rivals.with_{rival.library}")
-    library.start()
+    library.start(**rival.setup or {})
     work = WORKS[name]()
     build, before, start = getattr(library, work.model), _peak_bytes(), time.perf_counter()
     step = build(work, **rival.options)

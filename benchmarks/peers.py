@@ -12,22 +12,24 @@ import numpy as np
 from benchmarks._worker import Rival, Worker
 
 
-def _ours(name: str, **layout: Any) -> Rival:
-    return Rival(f"ipujax, {name}", "ipujax", layout)
+def _ours(name: str, depth: int = 1, **layout: Any) -> Rival:
+    """With the devices that an experiment would make, for replicas of `depth` devices each."""
+    devices = {"ipus": depth * layout.get("replicas", 1), "spare_thread": depth > 1}
+    return Rival(f"ipujax, {name}", "ipujax", layout, devices)
 
 
 FLAX, TORCH = Rival("Flax", "flax", {}), Rival("PyTorch", "torch", {})
 PEERS = [FLAX, TORCH, Rival("Keras", "keras", {"xla": False}), Rival("Keras, XLA", "keras", {"xla": True})]
-ONE_DEVICE = {"schedule": "sequential", "device_mapping": [0, 0]}
+ONE_DEVICE: dict[str, Any] = {"schedule": "sequential", "device_mapping": [0, 0]}
 # The first of each list gives the losses that the others must match.
 RIVALS = {
     "lstm_split": [_ours("one device", **ONE_DEVICE), _ours("two replicas", replicas=2, **ONE_DEVICE), *PEERS],
-    "imdb": [_ours("two replicas", replicas=2, **ONE_DEVICE), _ours("two stages"), *PEERS],
+    "imdb": [_ours("two replicas", replicas=2, **ONE_DEVICE), _ours("two stages", 2), *PEERS],
     "fashion_float32": [_ours("one device"), *PEERS],
     "fashion_mixed": [_ours("one device"), *PEERS],
     "blocks": [
-        _ours("two stages, 1f1b", split=2, schedule="1f1b"),
-        _ours("two stages, grouped", split=2),
+        _ours("two stages, 1f1b", 2, split=2, schedule="1f1b"),
+        _ours("two stages, grouped", 2, split=2),
         _ours("one device"),
         FLAX,
         TORCH,

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,10 @@ def choose_layout(args: argparse.Namespace, default: ipujax.Layout, stages: int)
         stages = args.split if isinstance(args.split, int) else len(args.split) + 1
         given.setdefault("device_mapping", None)
     layout = replace(default, **given)
-    ipujax.configure(ipus=layout.replicas * (max(layout.device_mapping or range(stages)) + 1))
+    depth = max(layout.device_mapping or range(stages)) + 1
+    ipujax.configure(ipus=layout.replicas * depth)
+    with suppress(RuntimeError):  # too late if JAX has started, as in a notebook, and only speed depends on it
+        ipujax.configure(ipus=layout.replicas * depth, spare_thread=depth > 1)
     return layout
 
 

@@ -15,14 +15,19 @@ _TIMEOUT_FLAGS = {
 }
 
 
-def configure(*, ipus: int) -> None:
+def configure(*, ipus: int, spare_thread: bool = False) -> None:
     """Makes at least `ipus` CPU devices in this process. Call it before JAX computes anything.
 
     It does nothing if enough devices exist, so a notebook cell can be run again. It also gives slow
     stages 30 minutes, rather than one, to reach a collective, unless `XLA_FLAGS` says otherwise.
 
+    Args:
+        spare_thread: Makes sure that XLA has more threads than devices. A device that waits for
+            another holds a thread, so only a spare one lets its core help. Pipelines gain by it.
+            Layouts in which no device waits lose, as threads then outnumber cores.
+
     Raises:
-        RuntimeError: JAX has already started with fewer devices.
+        RuntimeError: JAX has already started with fewer devices or threads.
     """
     ipus = whole_number("ipus", ipus)
     flags = os.environ.get("XLA_FLAGS", "")
@@ -30,8 +35,11 @@ def configure(*, ipus: int) -> None:
     configured = jax.config.values["jax_num_cpu_devices"]
     if configured < 1:
         configured = int(forced[-1]) if forced else 1
+    devices = max(ipus, configured)
     try:
-        jax.config.update("jax_num_cpu_devices", max(ipus, configured))
+        if spare_thread:  # only a change shows whether it is too late
+            jax.config.update("jax_num_cpu_devices", devices + 1)
+        jax.config.update("jax_num_cpu_devices", devices)
     except RuntimeError:  # JAX's only way of saying that it has started
         found = jax.device_count()
         if found < ipus:
@@ -40,7 +48,22 @@ def configure(*, ipus: int) -> None:
                 f"ipujax.configure(ipus={ipus}) right after `import ipujax`, before any array or "
                 "model is made. In a notebook, restart the kernel first."
             ) from None
+        if spare_thread and _threads() <= jax.local_device_count():
+            raise RuntimeError(
+                "JAX has already started with no spare thread. Pass spare_thread=True to the first call of "
+                "ipujax.configure, before any array or model is made. In a notebook, restart the kernel first."
+            ) from None
         return
+    if spare_thread and _threads() <= devices:
+        os.environ["PJRT_NPROC"] = str(devices + 1)
     added = [f"{name}={seconds}" for name, seconds in _TIMEOUT_FLAGS.items() if name not in flags]
     if added:
         os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
+
+
+def _threads() -> int:
+    """The size of XLA's thread pool, unless there are more devices than that."""
+    for name in ("PJRT_NPROC", "NPROC"):
+        if os.environ.get(name, "").isdecimal():
+            return int(os.environ[name])
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -41,8 +41,8 @@ class Training:
         return self.trainer.plan(self.batch).memory.temporary_bytes
 
 
-def start() -> None:
-    ipujax.configure(ipus=2)
+def start(**devices: Any) -> None:
+    ipujax.configure(**devices)
 
 
 def lstm_split(work: Work, **layout: Any) -> Step:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -226,3 +227,21 @@ except RuntimeError as error:
 def test_configure_keeps_a_larger_count_from_xla_flags():
     script = "import ipujax, jax; ipujax.configure(ipus=2); print(jax.device_count())"
     assert run_python("-c", script, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=6"}) == "6\n"
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux's list of threads")
+@pytest.mark.parametrize(("cores", "spare", "threads"), [(2, False, 2), (1, True, 3), (2, True, 3), (5, True, 5)])
+def test_a_spare_thread_is_really_started_or_refused(cores, spare, threads):
+    script = f"""
+import ipujax, jax, pathlib
+ipujax.configure(ipus=2, spare_thread={spare})
+jax.numpy.ones(3).block_until_ready()
+print(sum("XLAEigen" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+try:
+    ipujax.configure(ipus=2, spare_thread=True)
+except RuntimeError as error:
+    print(error)
+"""
+    counted, *refusal = run_python("-c", script, env={"NPROC": str(cores), "PJRT_NPROC": None}).splitlines()
+    assert int(counted) == threads
+    assert ["started with no spare thread" in line for line in refusal] == [True] * (not spare)
