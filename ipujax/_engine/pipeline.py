@@ -203,7 +203,7 @@ class Pipeline:
 
     def _collect(self, carry: Carry) -> Any:
         own = self._from_owners(carry.results, [self.schedule.mapping[-1]] * len(carry.results))
-        results = [each.swapaxes(0, 1).reshape(-1, *each.shape[2:]) for each in self._from_replicas(own)]
+        results = [jax.lax.collapse(each.swapaxes(0, 1), 0, 2) for each in self._from_replicas(own)]
         if not self.traced.training:
             return results, {}, []
         statistics = self._from_owners([carry.running[i] for i in self.owners], list(self.owners.values()))

@@ -52,7 +52,7 @@ def _multiply_patches(images: jax.Array, kernel: jax.Array, parameters: dict[str
     rows = _as_laid_out(jnp.concatenate(patches, -1))
     options = {name: parameters[name] for name in ("precision", "preferred_element_type")}
     product = lax.dot(rows.reshape(-1, rows.shape[-1]), kernel.reshape(rows.shape[-1], -1), **options)
-    return product.reshape(*rows.shape[:-1], -1)
+    return product.reshape(*rows.shape[:-1], kernel.shape[-1])
 
 
 def pad_images(images: jax.Array, window: tuple[int, ...], parameters: dict[str, Any]) -> tuple[jax.Array, list[int]]:

@@ -85,11 +85,12 @@ def _recur_backward(_: bool, saved: Any, cotangents: Any) -> Any:
         d_state, (d_logits, d_inputs) = jax.lax.scan(step, d_state, start + jnp.arange(size), reverse=True)
         d_logits = once(d_logits.swapaxes(0, 1).reshape(len(d_bias), size * rows))
         inputs = jnp.concatenate([take(steps, start, size), take(previous_hs, start, size)], axis=-1)
-        d_weights += d_logits @ inputs.reshape(size * rows, d_weights.shape[1])
+        d_weights += (d_logits @ inputs.reshape(size * rows, d_weights.shape[1])).astype(d_weights.dtype)
         return (d_state, d_weights, d_bias + d_logits.sum(1, d_bias.dtype)), d_inputs
 
-    d_state = tuple(jnp.zeros(d.shape[::-1], d.dtype) if isinstance(d, SymbolicZero) else d.T for d in d_last)
-    totals = jnp.zeros((gates.shape[1], features + previous_hs.shape[-1]), wide_type(gates.dtype))
+    # With zeros_like, a caller's shard_map sees these vary between devices as the gates do.
+    d_state = tuple(jnp.zeros_like(gates, shape=d.shape[::-1]) if isinstance(d, SymbolicZero) else d.T for d in d_last)
+    totals = jnp.zeros_like(gates, wide_type(gates.dtype), (gates.shape[1], features + previous_hs.shape[-1]))
     carry, pieces = (d_state, totals, totals[:, 0]), []
     size = min(max(_CHUNK_COLUMNS // max(rows, 1), 1), length)
     whole = length - length % size

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 def wide_type(dtype: Any) -> Any:
     """Sums, moments and averages are kept in at least float32."""
-    return jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+    return jnp.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32 else dtype
 
 
 def widen(tree: Any) -> Any:

@@ -73,6 +73,31 @@ def test_gradients_for_each_sample_and_of_a_gradient_penalty():
     assert_close(both(LSTM.__call__), both(lambda lstm, x: flax_lstm(lstm, x, state)[1]))
 
 
+def test_the_gradient_inside_a_callers_own_shard_map():
+    lstm, x = LSTM(3, 3, rngs=nnx.Rngs(0)), np.random.default_rng(0).normal(size=(4, 5, 3)).astype("f4")
+
+    def gradient(apply, lstm, x):
+        return jax.grad(lambda lstm: apply(lstm, x, (x[:, 0], x[:, 1])).sum())(lstm)
+
+    def on_device(lstm, x):
+        return jax.lax.psum(gradient(LSTM.__call__, jax.lax.pcast(lstm, "rows", to="varying"), x), "rows")
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "rows")
+    spread = jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P()))
+    assert_close(spread(lstm, x), gradient(lambda *arguments: flax_lstm(*arguments)[1], lstm, x))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_a_16_bit_lstm_keeps_its_type_and_needs_no_promotion(dtype):
+    lstm, x = LSTM(3, 4, rngs=nnx.Rngs(0)), jax.random.normal(jax.random.key(0), (2, 5, 3))
+    exact = jax.value_and_grad(lambda lstm: flax_lstm(lstm, x, (jnp.zeros((2, 4)),) * 2)[1].sum())(lstm)
+    narrow = jax.tree.map(lambda array: array.astype(dtype), (lstm, x))
+    with jax.numpy_dtype_promotion("strict"):
+        rounded = jax.value_and_grad(lambda lstm, x: lstm(x).sum())(*narrow)
+    assert {leaf.dtype for leaf in jax.tree.leaves(rounded)} == {jnp.dtype(dtype)}
+    assert_close(rounded, exact, atol=4 * float(jnp.finfo(dtype).eps))
+
+
 def test_keras_defaults():
     lstm = LSTM(64, 32, rngs=nnx.Rngs(0))
     assert_close(lstm.recurrent_kernel[...] @ lstm.recurrent_kernel[...].T, np.eye(32), atol=1e-5)

@@ -120,6 +120,11 @@ def test_stock_convolutions_are_right_in_a_pipeline(name, half):
     assert_close(trainer.gradients(x), nnx.jit(nnx.grad(loss_fn))(model, x), atol=5e-4 if half else 2e-6)
 
 
+def test_a_window_longer_than_its_input_gives_an_empty_result():
+    model, x = nnx.Conv(1, 16, (3,), padding="VALID", rngs=nnx.Rngs(0)), np.ones((4, 2, 1), "f4")
+    assert Trainer(model, lambda model, x: model(x).sum(), SGD).predict(x).shape == model(x).shape
+
+
 @pytest.mark.parametrize("rows", [(6,), (2, 3)], ids=str)
 def test_wide_weight_gradients_over_any_leading_axes(rows):
     random = np.random.default_rng(0)
