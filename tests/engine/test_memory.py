@@ -94,6 +94,13 @@ def test_checkpoint_marks_lower_a_deep_stages_temporaries(schedule):
     assert marked.memory.temporary_bytes < 0.7 * plain.memory.temporary_bytes
 
 
+@pytest.mark.parametrize("rows", [512, 8192])
+def test_rewriting_matmuls_for_speed_costs_little_memory(rows, monkeypatch):
+    rewritten = plan(lambda: Deep(False), rows, 256, count=2).memory.temporary_bytes
+    monkeypatch.setattr("ipujax._graph.rewrite.contracts_rows", lambda _: False)
+    assert rewritten <= 1.1 * plan(lambda: Deep(False), rows, 256, count=2).memory.temporary_bytes
+
+
 def test_a_stage_with_checkpoints_is_not_recomputed_a_second_time():
     def backward_flops(make_model, **layout):
         return plan(make_model, 8, 256, schedule="gpipe", **layout).stages[0].backward_flops
