@@ -1,7 +1,6 @@
 """How time grows with the size of the work, and compilation with the size of the program."""
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -60,14 +59,10 @@ COMPILING: dict[str, tuple[Callable[[int], Job], list[int]]] = {
 }
 
 
-def cold_seconds(jobs: dict[str, Job], rounds: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(rounds):
-        for name, job in jobs.items():
-            start = time.perf_counter()
-            jax.block_until_ready(job())
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(own) for name, own in times.items()}
+def cold_seconds(job: Job) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(job())
+    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -81,7 +76,7 @@ def main() -> None:
     for name, (make, sizes) in (RUNNING | COMPILING).items():
         if only in name:
             jobs = {str(size): make(size) for size in sizes}
-            seconds = median_seconds(jobs, 5, 1) if name in RUNNING else cold_seconds(jobs, 1)
+            seconds = median_seconds(jobs, 5, 1) if name in RUNNING else {n: cold_seconds(jobs[n]) for n in jobs}
             base = seconds[str(sizes[0])]
             print(
                 f"{name:33}", *(f"{size}: {own:.2f} ({own / base:.1f}x) " for size, own in seconds.items()), flush=True
