@@ -12,6 +12,9 @@ from ._errors import DataError
 
 PathLike = str | os.PathLike[str]
 
+# After unzipping. All texts are held in memory.
+MAX_TOTAL_BYTES = 500_000_000
+
 
 def existing_path(path: PathLike) -> Path:
     """Returns a path that the user gave, which must exist."""
@@ -69,6 +72,11 @@ def open_data(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
         raise damaged(path, str(error)) from error
     except OSError as error:
         raise DataError(f"Could not read {path}: {error.strerror or error}. Check the path.") from error
+
+
+def too_large(path: Path) -> DataError:
+    """Returns the error for texts that are over `MAX_TOTAL_BYTES` in all."""
+    return DataError(f"{path} holds more than the limit of {MAX_TOTAL_BYTES:,} bytes. Give a part of the data.")
 
 
 def damaged(path: Path, cause: str) -> DataError:

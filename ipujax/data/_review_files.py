@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ._errors import DataError
-from ._files import damaged, open_data
+from ._files import MAX_TOTAL_BYTES, damaged, open_data, too_large
 
 MAX_REVIEW_BYTES = 1_000_000
 # The archive also holds bags of words, of tens of megabytes, which must be unzipped to be skipped.
@@ -42,6 +42,8 @@ def _members(path: Path) -> Iterator[tuple[str, bytes]]:
                     review = _REVIEW.search(member.name)
                     limit = MAX_REVIEW_BYTES if review else MAX_MEMBER_BYTES
                     _check_size(path, member.name, member.size, limit)
+                    if member.offset_data + member.size > MAX_TOTAL_BYTES:
+                        raise too_large(path)
                     if review:
                         content = archive.extractfile(member) if member.isfile() else None
                         if content is None:
@@ -56,6 +58,7 @@ def _members(path: Path) -> Iterator[tuple[str, bytes]]:
 
 
 def _files(folder: Path) -> Iterator[tuple[str, bytes]]:
+    total = 0
     for path in folder.glob("*/*/*.txt"):
         name = path.relative_to(folder).as_posix()
         if _REVIEW.search(name):
@@ -64,6 +67,9 @@ def _files(folder: Path) -> Iterator[tuple[str, bytes]]:
             with open_data(path) as file:
                 content = file.read(MAX_REVIEW_BYTES + 1)
             _check_size(folder, name, len(content), MAX_REVIEW_BYTES)
+            total += len(content)
+            if total > MAX_TOTAL_BYTES:
+                raise too_large(folder)
             yield name, content
 
 

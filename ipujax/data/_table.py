@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ._columns import HEADER_LINES, LABEL_ADVICE, Columns, find_columns, label_value, trimmed
 from ._errors import DataError
-from ._lines import MAX_ROW_CHARACTERS, read_lines
+from ._lines import MAX_ROW_CHARACTERS, Lines
 
 # Below the csv module's default limit, which belongs to the whole process and so is left alone.
 MAX_FIELD_CHARACTERS = 100_000
@@ -22,22 +22,23 @@ class _QuoteError(DataError):
 
 def read_table(path: Path, text_column: str | None, label_column: str | None) -> list[tuple[str, int]]:
     """Returns `(text, 0 or 1)` for each row, in the file's order."""
-    with contextlib.closing(read_lines(path)) as lines:
-        columns = find_columns(path, list(itertools.islice(lines, HEADER_LINES)), text_column, label_column)
+    lines = Lines(path)
+    columns = find_columns(path, list(itertools.islice(lines, HEADER_LINES)), text_column, label_column)
     try:
-        return _read(path, columns, quoted=True)
+        return _read(lines, columns, quoted=True)
     except _QuoteError:
         # Many programs write TSV with no quoting at all, so a quote there may be part of the text.
         if columns.delimiter == "\t":
             with contextlib.suppress(DataError):
-                return _read(path, columns, quoted=False)
+                return _read(lines, columns, quoted=False)
         raise
 
 
-def _read(path: Path, columns: Columns, *, quoted: bool) -> list[tuple[str, int]]:
+def _read(lines: Lines, columns: Columns, *, quoted: bool) -> list[tuple[str, int]]:
+    path = lines.path
     examples = []
     first_line: dict[int, int] = {}
-    for line, cells in _rows(path, columns, quoted=quoted):
+    for line, cells in _rows(lines, columns, quoted=quoted):
         if not cells or cells == columns.header:  # Files that were joined end to end repeat the header.
             continue
         text, value = _example(f"{path}, line {line}", cells, columns)
@@ -74,8 +75,9 @@ def _example(where: str, cells: list[str], columns: Columns) -> tuple[str, int]:
     return text, value
 
 
-def _rows(path: Path, columns: Columns, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: Lines, columns: Columns, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     """Yields each row below the header, with the line on which it starts."""
+    path = lines.path
     line, size = columns.skipped_lines + 1, 0
 
     def too_long(what: str, limit: int) -> _QuoteError:
@@ -84,7 +86,7 @@ def _rows(path: Path, columns: Columns, *, quoted: bool) -> Iterator[tuple[int, 
             "Shorten it, or close the quote that was left open."
         )
 
-    def counted(lines: Iterator[str]) -> Iterator[str]:
+    def counted() -> Iterator[str]:
         nonlocal size
         for text in itertools.islice(lines, columns.skipped_lines, None):
             size += len(text)
@@ -92,22 +94,21 @@ def _rows(path: Path, columns: Columns, *, quoted: bool) -> Iterator[tuple[int, 
                 raise too_long("the row", MAX_ROW_CHARACTERS)
             yield text
 
-    with contextlib.closing(read_lines(path)) as lines:
-        reader = csv.reader(
-            counted(lines),
-            delimiter=columns.delimiter,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,
-        )
-        try:
-            for cells in reader:
-                if any(len(cell) > MAX_FIELD_CHARACTERS for cell in cells):
-                    raise too_long("a field", MAX_FIELD_CHARACTERS)
-                yield line, trimmed(cells)
-                line, size = columns.skipped_lines + reader.line_num + 1, 0
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_long("a field", min(MAX_FIELD_CHARACTERS, csv.field_size_limit())) from error
-            cause = "is never closed" if "end of data" in str(error) else "closes before its field ends"
-            raise _QuoteError(f"{path}, line {line}: a quote {cause}. {_QUOTE_ADVICE}") from error
+    reader = csv.reader(
+        counted(),
+        delimiter=columns.delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    try:
+        for cells in reader:
+            if any(len(cell) > MAX_FIELD_CHARACTERS for cell in cells):
+                raise too_long("a field", MAX_FIELD_CHARACTERS)
+            yield line, trimmed(cells)
+            line, size = columns.skipped_lines + reader.line_num + 1, 0
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long("a field", min(MAX_FIELD_CHARACTERS, csv.field_size_limit())) from error
+        cause = "is never closed" if "end of data" in str(error) else "closes before its field ends"
+        raise _QuoteError(f"{path}, line {line}: a quote {cause}. {_QUOTE_ADVICE}") from error

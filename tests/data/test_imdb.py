@@ -8,7 +8,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from ipujax.data import DataError, _imdb, imdb_reviews
+from ipujax.data import DataError, _imdb, _review_files, imdb_reviews
 
 ARCHIVE = "aclImdb_v1.tar.gz"
 REVIEWS = {
@@ -160,6 +160,14 @@ BAD_ARCHIVES = {
 def test_a_bad_archive_is_named(tmp_path, content, message):
     with pytest.raises(DataError, match=f"{ARCHIVE}.*{message}"):
         imdb_reviews(write(tmp_path, {ARCHIVE: content}) / ARCHIVE)
+
+
+def test_an_archive_or_a_folder_has_a_total_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(_review_files, "MAX_TOTAL_BYTES", 100)
+    write(tmp_path, REVIEWS | {ARCHIVE: ZIPPED})
+    for name in (ARCHIVE, "aclImdb"):
+        with pytest.raises(DataError, match=f"{name} holds more than the limit"):
+            imdb_reviews(tmp_path / name)
 
 
 BAD_FOLDERS = {

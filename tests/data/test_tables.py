@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from ipujax.data import DataError, imdb_reviews
+from ipujax.data import DataError, _lines, imdb_reviews
 
 ROWS = [
     ("A fine film, with a “café” scene", 1),
@@ -66,6 +66,21 @@ FORMS = {
 @pytest.mark.parametrize("content", FORMS.values(), ids=FORMS)
 def test_a_saved_form_reads_like_the_clean_one(read, content):
     assert read(content) == sorted(ROWS)
+
+
+@pytest.mark.parametrize("start", ["", "text,label\n"], ids=["no header", "header"])
+@pytest.mark.parametrize("other", ["bad", "dull"])  # Only an even number of bytes can pass for UTF-16.
+@pytest.mark.parametrize("text", ["É", "£5", "€", "¡¿qué?!", "ÀÉÎ", "Да", "好", "👍", "a\u200bb", "(╯°□°)╯︵ ┻━┻"])
+def test_a_tiny_file_is_not_taken_for_another_encoding(read, start, other, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"):
+        if text.encode(encoding, "ignore").decode(encoding) == text:
+            content = f"{start}{text},1\r{other},0\r".encode(encoding)
+            assert read(content) == sorted([(text, 1), (other, 0)]), encoding
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_only_accent_may_be_at_the_end(read, encoding):
+    assert ("café", 1) in read(("text,label\n" + "Dull film,0\n" * 5000 + "café,1\n").encode(encoding))
 
 
 @pytest.mark.parametrize(
@@ -131,8 +146,9 @@ BAD = {
     "early quote": (START + '"good" film,1\n', "line 5: a quote closes before its field ends"),
     "tsv quote": ('text\tlabel\n"good\nfilm\t1\n', "line 2: a quote is never closed"),
     "mixed": ("text,label\né,1\n".encode() + b"\xe9,0\n", "line 3: the text is not UTF-8, though line 2"),
+    "marked as utf-8": (b"\xef\xbb\xbftext,label\n\xe9,0\n", "line 2: the text is not UTF-8, though line 1"),
     "other encoding": (b"text,label\n\x81\x8d,1\n", "line 2: the text is neither UTF-8 nor Windows-1252"),
-    "cut utf-16": (CLEAN.encode("utf-16")[:-1], "or later: the utf-16-le text is cut off"),
+    "cut utf-16": (CLEAN.encode("utf-16")[:-1], "line 1: .*UTF-16 or UTF-32 text that is cut off"),
     "cut gzip": (FORMS["gzip"][:-10], "is cut off or damaged"),
     "binary": (START + "a\0b,1\n", "line 5: a zero byte"),
     "workbook": (b"PK\x03\x04" + bytes(30), "is a workbook or a zip file"),
@@ -148,11 +164,26 @@ def test_a_problem_is_reported_with_its_line_and_cause(read, content, message):
         read(content)
 
 
-def test_a_huge_line_is_refused_before_its_end(read):
-    # Reading on would reach the damage and report that instead.
-    content = gzip.compress((START + "a" * 3_000_000).encode())[:-10]
+def test_a_huge_line_is_refused(read):
+    content = gzip.compress((START + "a" * 3_000_000).encode())
     with pytest.raises(DataError, match="line 5: the line is over the limit of 1,000,000"):
         read(content)
+
+
+def test_a_huge_file_is_refused_by_its_size(tmp_path):
+    with (tmp_path / "reviews.csv").open("wb") as file:
+        file.truncate(500_000_001)
+    with pytest.raises(DataError, match=r"reviews\.csv holds more than the limit of 500,000,000 bytes"):
+        imdb_reviews(tmp_path / "reviews.csv")
+
+
+def test_the_total_limit_counts_unzipped_bytes_and_stops_the_reading(read, monkeypatch):
+    monkeypatch.setattr(_lines, "MAX_TOTAL_BYTES", len(CLEAN.encode()))
+    assert read(FORMS["gzip"]) == sorted(ROWS)
+    # Reading on would reach the damage and report that instead.
+    for content in (gzip.compress(CLEAN.encode() + b"\n"), gzip.compress(CLEAN.encode() * 20_000)[:-10]):
+        with pytest.raises(DataError, match="holds more than the limit"):
+            read(content)
 
 
 @pytest.mark.parametrize("limit", [131072, 10**9])

@@ -146,6 +146,27 @@ def test_the_transformer_reads_any_text_file(tmp_path):
         transformer.encode([""], 3)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["", "½", "café", "“Un café…”\r\nDéjà vu ou déçu"])
+def test_the_transformer_reads_each_encoding(tmp_path, text, encoding):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    assert transformer.read_texts(tmp_path / "text") == text.splitlines()
+
+
+@pytest.mark.parametrize("content", [b"a\0b\0", b"\x81\x8d", "déjà vu é".encode()[:-1], "ab".encode("utf-16")[:-1]])
+def test_the_transformer_refuses_what_it_would_misread(tmp_path, content):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(ValueError, match="is not text, is cut off"):
+        transformer.read_texts(tmp_path / "text")
+
+
+def test_the_transformer_refuses_a_huge_text(tmp_path):
+    with (tmp_path / "text").open("wb") as file:
+        file.truncate(500_000_001)
+    with pytest.raises(ValueError, match="more than the limit of 500,000,000 bytes"):
+        transformer.read_texts(tmp_path / "text")
+
+
 @slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
