@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,20 @@ import jax.numpy as jnp
 from ipujax._checks import whole_number
 from ipujax._marks import SEGMENTS_SCOPE
 
+Carry = TypeVar("Carry")
+X = TypeVar("X")
+Y = TypeVar("Y")
+
 
 def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
+    f: Callable[[Carry, X], tuple[Carry, Y]],
+    init: Carry,
+    xs: X | None = None,
     length: int | None = None,
     *,
     checkpoints: int = 0,
     reverse: bool = False,
-) -> tuple[Any, Any]:
+) -> tuple[Carry, Y]:
     """`jax.lax.scan`, with the backward pass rebuilding one of `checkpoints + 1` segments at a time.
 
     Args:
@@ -41,26 +45,26 @@ def scan(
             "leaf of xs the same leading axis, or pass length= when there are no xs."
         )
 
-    def segment(carry: Any, inputs: Any, count: int) -> tuple[Any, Any]:
+    def segment(carry: Carry, inputs: X | None, count: int) -> tuple[Carry, Y]:
         return jax.lax.scan(f, carry, inputs, length=count, reverse=reverse)
 
     return scan_segments(segment, init, xs, steps, checkpoints, reverse)
 
 
 def scan_segments(
-    segment: Callable[[Any, Any, int], tuple[Any, Any]],
-    carry: Any,
-    xs: Any,
+    segment: Callable[[Carry, X, int], tuple[Carry, Y]],
+    carry: Carry,
+    xs: X,
     steps: int,
     checkpoints: int,
     reverse: bool = False,
-) -> tuple[Any, Any]:
+) -> tuple[Carry, Y]:
     """Threads `carry` through `segment(carry, slice_of_xs, its_length)` and joins the outputs."""
     segments = min(whole_number("checkpoints", checkpoints, minimum=0) + 1, steps)
     if segments <= 1:
         return segment(carry, xs, steps)
 
-    def run(carry: Any, start: int, count: int, size: int) -> tuple[Any, Any]:
+    def run(carry: Carry, start: int, count: int, size: int) -> tuple[Carry, Y]:
         # Only as the body of a scan does jax.checkpoint reliably lower XLA's memory.
         body = jax.checkpoint(lambda carry, inputs: segment(carry, inputs, size), prevent_cse=False)
         inputs = jax.tree.map(lambda x: x[start : start + count * size].reshape(count, size, *x.shape[1:]), xs)

@@ -1,7 +1,7 @@
 """Seeded, resumable batches of rows from arrays or memory maps."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Generic, Self, TypeVar
 
 import jax
 import numpy as np
@@ -9,8 +9,10 @@ import numpy as np
 from ._errors import DataError, whole_number
 from ._order import permutation
 
+Batch = TypeVar("Batch")
 
-class Batches:
+
+class Batches(Generic[Batch]):
     """Cuts a pytree of arrays into batches along the first axis.
 
     Each `iter(batches)` starts the next pass: 0, then 1, and so on. `epoch(n)` starts a chosen one.
@@ -28,7 +30,7 @@ class Batches:
     """
 
     def __init__(
-        self, arrays: Any, batch_size: int, *, shuffle: bool = False, seed: int = 0, repeat: bool = False
+        self, arrays: Batch, batch_size: int, *, shuffle: bool = False, seed: int = 0, repeat: bool = False
     ) -> None:
         self.batch_size = whole_number("batch_size", batch_size, least=1)
         self.seed = whole_number("seed", seed, least=0)
@@ -40,11 +42,11 @@ class Batches:
         self.rows = len(self._leaves[0])
         self._next_epoch = 0
 
-    def epoch(self, n: int) -> "BatchIterator":
+    def epoch(self, n: int) -> "BatchIterator[Batch]":
         """Returns an iterator over pass `n`; with `repeat`, over the endless stream that starts there."""
         return BatchIterator(self, whole_number("epoch", n, least=0))
 
-    def __iter__(self) -> "BatchIterator":
+    def __iter__(self) -> "BatchIterator[Batch]":
         self._next_epoch += 1
         return self.epoch(self._next_epoch - 1)
 
@@ -63,14 +65,14 @@ class Batches:
     def _settings(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in ("rows", "batch_size", "shuffle", "seed", "repeat")}
 
-    def _take(self, indices: np.ndarray) -> Any:
+    def _take(self, indices: np.ndarray) -> Batch:
         return jax.tree.unflatten(self._structure, [leaf[indices] for leaf in self._leaves])
 
 
-class BatchIterator:
+class BatchIterator(Generic[Batch]):
     """A position in `Batches`: a pass, and the rows of it already given out."""
 
-    def __init__(self, batches: Batches, epoch: int) -> None:
+    def __init__(self, batches: Batches[Batch], epoch: int) -> None:
         self._batches = batches
         self._epoch = epoch
         self._row = 0
@@ -79,7 +81,7 @@ class BatchIterator:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Batch:
         batches, epoch, row = self._batches, self._epoch, self._row
         if row == batches.rows:
             raise StopIteration
@@ -136,7 +138,7 @@ class BatchIterator:
         return self._order[1][start:stop]
 
 
-def _flatten(arrays: Any) -> tuple[list[np.ndarray], Any]:
+def _flatten(arrays: object) -> tuple[list[np.ndarray], jax.tree_util.PyTreeDef]:
     paths_and_leaves, structure = jax.tree.flatten_with_path(arrays)
     if not paths_and_leaves:
         raise DataError(f"arrays holds no array: got {arrays!r}. Pass an array, or a tuple or dict of them.")

@@ -1,10 +1,9 @@
 """The models of the convolution, gradient normalisation and EMA programs."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from ipujax._marks import stage
 
@@ -18,10 +17,10 @@ class FashionCNN(nnx.Module):
         dtype: Of the activations and logits. The weights are float32.
     """
 
-    def __init__(self, *, dtype: Any = jnp.float32, rngs: nnx.Rngs) -> None:
+    def __init__(self, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         glorot = nnx.initializers.glorot_uniform()
 
-        def column(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        def column(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
             return glorot(key, (*shape, 1), dtype)[:, 0]
 
         self.dtype = dtype

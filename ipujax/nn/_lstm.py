@@ -71,5 +71,5 @@ class LSTM(nnx.Module):
         steps = jnp.swapaxes(self.dropout(inputs), 0, 1)
         start = (jnp.asarray(initial_state[0], dtype), jnp.asarray(initial_state[1], dtype))
         (h, c), outputs = scan_segments(segment, start, steps, len(steps), self.checkpoints)
-        output = jnp.swapaxes(outputs, 0, 1) if self.return_sequences else h
+        output = h if outputs is None else jnp.swapaxes(outputs, 0, 1)
         return (output, h, c) if self.return_state else output

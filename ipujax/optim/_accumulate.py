@@ -1,6 +1,6 @@
 """Gradient accumulation."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
@@ -13,7 +13,15 @@ from ipujax.optim._trees import cast_like, widen
 REDUCTIONS = ("running_mean", "mean", "sum")
 
 
-def add_gradient(reduction: str, total: Any, gradient: Any, *, seen: Any, weight: Any, count: int) -> Any:
+def add_gradient(
+    reduction: str,
+    total: jax.Array,
+    gradient: jax.Array,
+    *,
+    seen: jax.Array | float,
+    weight: jax.Array | float,
+    count: int,
+) -> jax.Array:
     """Adds one of `count` gradients, of the given weight, to a total of weight `seen`."""
     gradient = gradient.astype(total.dtype)
     if reduction == "sum":
@@ -23,7 +31,9 @@ def add_gradient(reduction: str, total: Any, gradient: Any, *, seen: Any, weight
     return total * (seen / (seen + weight)) + gradient * (weight / (seen + weight))
 
 
-def final_factor(reduction: str, *, seen: Any, denominator: Any, count: int) -> Any:
+def final_factor(
+    reduction: str, *, seen: jax.Array | float, denominator: jax.Array | float, count: int
+) -> jax.Array | float:
     """What turns `add_gradient`'s total into the weighted sum over `denominator`."""
     if reduction == "sum":
         return 1.0
@@ -59,7 +69,7 @@ def accumulate(
         return AccumulateState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(wide), inner.init(wide))
 
     def update(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
+        updates: optax.Updates, state: AccumulateState, params: optax.Params | None = None, **extra: object
     ) -> tuple[optax.Updates, AccumulateState]:
         chex.assert_trees_all_equal_shapes(updates, state.total)
         seen = state.micro_batch.astype(jnp.float32)

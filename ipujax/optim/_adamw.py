@@ -1,7 +1,8 @@
 """AdamW with TensorFlow's arithmetic."""
 
-from typing import Any
+from collections.abc import Callable
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +21,7 @@ def adamw(
     *,
     eps_style: str = "optax",
     decay_style: str = "optax",
-    mask: Any = None,
+    mask: chex.ArrayTree | Callable[[optax.Params], chex.ArrayTree] | None = None,
 ) -> optax.GradientTransformation:
     """AdamW with float32 moments, and betas rounded to float32 before any use.
 
@@ -48,7 +49,9 @@ def adamw(
     def init(params: optax.Params) -> optax.OptState:
         return optax.scale_by_adam().init(widen(params))
 
-    def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[optax.Updates, Any]:
+    def update(
+        updates: optax.Updates, state: optax.ScaleByAdamState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.OptState]:
         correction = 1 - second ** optax.safe_increment(state.count)
         effective = eps / jnp.sqrt(correction) if eps_style == "keras" else eps
         return optax.scale_by_adam(first, second, effective).update(widen(updates), state)

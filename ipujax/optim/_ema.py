@@ -1,7 +1,7 @@
 """An exponential moving average of the weights."""
 
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ class EmaState(NamedTuple):
     average: optax.Params
 
 
-def check_decay(decay: Any) -> None:
+def check_decay(decay: object) -> None:
     if not callable(decay) and (isinstance(decay, bool) or not isinstance(decay, Real) or not 0 <= float(decay) <= 1):
         raise ValueError(f"The EMA's decay must be a number from 0 to 1, or a schedule of them; got {decay!r}.")
 
@@ -43,7 +43,9 @@ def ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     """
     check_decay(decay)
 
-    def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[optax.Updates, EmaState]:
+    def update(
+        updates: optax.Updates, state: EmaState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, EmaState]:
         if params is None:
             raise ValueError("ema averages the weights, so needs them: call update(gradients, state, params).")
         return updates, advance_average(state, optax.apply_updates(params, updates), decay)

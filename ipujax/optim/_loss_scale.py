@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,14 @@ import optax
 from ipujax._checks import whole_number
 from ipujax.optim._trees import all_finite, cast_like, widen
 
+Leaf = TypeVar("Leaf")
 
-class ScaleState(NamedTuple):
-    loss_scale: Any
-    since_change: Any
-    skipped_updates: Any
-    histogram: Any  # elements below, and at or above, AutomaticScale's edge
+
+class ScaleState(NamedTuple, Generic[Leaf]):
+    loss_scale: Leaf
+    since_change: Leaf
+    skipped_updates: Leaf
+    histogram: Leaf  # elements below, and at or above, AutomaticScale's edge
 
 
 def _require(condition: bool, message: str) -> None:
@@ -26,7 +28,7 @@ def _require(condition: bool, message: str) -> None:
         raise ValueError(message)
 
 
-def _make_floats(scale: Any) -> None:
+def _make_floats(scale: "DynamicScale | AutomaticScale") -> None:
     """JAX would take 2**40 for an int32."""
     for field in fields(scale):
         if field.type is float:
@@ -38,7 +40,9 @@ class StaticScale:
     initial: float
     skips: ClassVar[bool] = False
 
-    def adjust(self, state: ScaleState, finite: jax.Array, half_gradients: Any) -> ScaleState:
+    def adjust(
+        self, state: ScaleState[jax.Array], finite: jax.Array, half_gradients: optax.Updates
+    ) -> ScaleState[jax.Array]:
         return state
 
 
@@ -74,7 +78,9 @@ class DynamicScale:
             f"got {self.minimum}, {self.initial} and {self.maximum}.",
         )
 
-    def adjust(self, state: ScaleState, finite: jax.Array, half_gradients: Any) -> ScaleState:
+    def adjust(
+        self, state: ScaleState[jax.Array], finite: jax.Array, half_gradients: optax.Updates
+    ) -> ScaleState[jax.Array]:
         grow = state.since_change + 1 >= self.growth_interval
         factor = jnp.where(finite, jnp.where(grow, self.growth_factor, 1.0), self.backoff_factor)
         return state._replace(
@@ -125,7 +131,9 @@ class AutomaticScale:
             f"histogram_bin_edge must be positive, got {self.histogram_bin_edge}.",
         )
 
-    def adjust(self, state: ScaleState, finite: jax.Array, half_gradients: Any) -> ScaleState:
+    def adjust(
+        self, state: ScaleState[jax.Array], finite: jax.Array, half_gradients: optax.Updates
+    ) -> ScaleState[jax.Array]:
         histogram = state.histogram
         for gradient in jax.tree.leaves(half_gradients):
             upper = jnp.sum(~(jnp.abs(gradient) < self.histogram_bin_edge))  # NaN counts as large
@@ -144,7 +152,7 @@ class AutomaticScale:
 LossScale = StaticScale | DynamicScale | AutomaticScale
 
 
-def as_loss_scale(scale: Any) -> LossScale:
+def as_loss_scale(scale: float | DynamicScale | AutomaticScale) -> LossScale:
     if isinstance(scale, DynamicScale | AutomaticScale):
         return scale
     _require(
@@ -154,20 +162,20 @@ def as_loss_scale(scale: Any) -> LossScale:
     return StaticScale(float(scale))
 
 
-def start_scale(scale: LossScale) -> ScaleState:
+def start_scale(scale: LossScale) -> ScaleState[np.ndarray]:
     with np.errstate(over="ignore"):  # too large a scale becomes inf, as on the IPU
         first = np.asarray(scale.initial, np.float32)
     return ScaleState(first, np.zeros((), np.int32), np.zeros((), np.int32), np.zeros(2, np.float32))
 
 
-def unscale(gradients: Any, state: ScaleState) -> Any:
+def unscale(gradients: optax.Updates, state: ScaleState[jax.Array]) -> optax.Updates:
     # Were the scale a constant, XLA could fold it into the optimizer's own factors and overflow.
     scale = jax.lax.optimization_barrier(state.loss_scale)
     return jax.tree.map(lambda gradient: gradient / scale, widen(gradients))
 
 
 class LossScaledState(NamedTuple):
-    scale: ScaleState
+    scale: ScaleState[jax.Array]
     inner: optax.OptState
 
     @property
@@ -199,16 +207,16 @@ def loss_scaled(
         return LossScaledState(jax.tree.map(jnp.asarray, start_scale(rule)), inner.init(widen(params)))
 
     def update(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
+        updates: optax.Updates, state: LossScaledState, params: optax.Params | None = None, **extra: object
     ) -> tuple[optax.Updates, LossScaledState]:
         gradients = unscale(updates, state.scale)
         finite = all_finite(gradients)
 
-        def apply() -> Any:
+        def apply() -> tuple[optax.Updates, optax.OptState]:
             step, after = inner.update(gradients, state.inner, widen(params), **extra)
             return cast_like(step, gradients), cast_like(after, state.inner)
 
-        def skip() -> Any:
+        def skip() -> tuple[optax.Updates, optax.OptState]:
             return optax.tree.zeros_like(gradients), state.inner
 
         step, after = jax.lax.cond(finite, apply, skip) if rule.skips else apply()

@@ -1,19 +1,18 @@
 """Stochastic rounding to 16 bits."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 HALF_TYPES = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
 
 
-def keep_rounding(x: jax.Array, dtype: Any) -> jax.Array:
+def keep_rounding(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Use it beside a cast to or from `dtype`: XLA skips a round trip through bfloat16."""
     return jax.lax.reduce_precision(x, 8, 7) if jnp.dtype(dtype) == jnp.bfloat16 else x
 
 
-def stochastic_round(x: jax.Array, dtype: Any, key: jax.Array) -> jax.Array:
+def stochastic_round(x: jax.Array, dtype: DTypeLike, key: jax.Array) -> jax.Array:
     """Rounds float32 `x` to one of its two neighbours in `dtype`, so that the mean is `x`.
 
     Values that `dtype` holds exactly, and those that overflow it, round as usual.
