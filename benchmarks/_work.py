@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import SupportsFloat
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
-Step = Callable[[], Any]  # does one update, and returns its mean loss as something that float() takes
+Step = Callable[[], SupportsFloat]  # does one update, and returns its mean loss
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -24,8 +24,8 @@ class Rival(NamedTuple):
 
     name: str
     library: str
-    options: dict[str, Any]
-    setup: dict[str, Any] | None = None
+    options: Mapping[str, object]
+    setup: Mapping[str, object] | None = None
 
 
 class Worker:
@@ -49,7 +49,7 @@ class Worker:
         )
         self.version, self.flops, self.first_seconds = self._ask(None)
 
-    def _ask(self, question: Any) -> Any:
+    def _ask(self, question: float | None) -> Any:
         assert self._process.stdin and self._process.stdout  # noqa: PT018
         print(json.dumps(question), file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
@@ -70,7 +70,7 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _serve(name: str, rival: Rival, answer: Callable[[Any], None]) -> None:
+def _serve(name: str, rival: Rival, answer: Callable[[object], None]) -> None:
     library = importlib.import_module(f"benchmarks._rivals.with_{rival.library}")
     library.start(**rival.setup or {})
     work = WORKS[name]()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,15 +23,15 @@ LAYERS: dict[str, tuple[Callable[..., nnx.Module], tuple[int, ...]]] = {
 OPTIMIZER = optax.sgd(1e-3)
 
 
-def loss_fn(model: Any, x: jax.Array) -> jax.Array:
+def loss_fn(model: nnx.Sequential, x: jax.Array) -> jax.Array:
     return (model(x) ** 2).mean()
 
 
-def plain_step(model: nnx.Module, x: np.ndarray) -> Callable[[], Any]:
+def plain_step(model: nnx.Sequential, x: np.ndarray) -> Callable[[], object]:
     graph, params = nnx.split(model)
 
     @jax.jit
-    def step(params: Any, x: jax.Array) -> Any:
+    def step(params: nnx.State, x: jax.Array) -> nnx.State:
         grads = jax.grad(lambda params: loss_fn(nnx.merge(graph, params), x))(params)
         return optax.apply_updates(params, OPTIMIZER.update(grads, OPTIMIZER.init(params))[0])
 

@@ -4,7 +4,6 @@ import argparse
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from benchmarks._rivals import with_ipujax
 from benchmarks._rivals.jax_parts import residual_blocks, squared_error
 from benchmarks._timing import median_seconds
 
-Job = Callable[[], Any]
+Job = Callable[[], object]
 
 
 def sequence(steps: int) -> Job:
@@ -38,7 +37,7 @@ def first_update(blocks: int, stages: int, count: int) -> Job:
     model, rows = residual_blocks(blocks, features=64, hidden=128), np.ones((8 * count, 64), "f4")
     layout = ipujax.Layout(split=[f"layers/{stage * blocks // stages}" for stage in range(1, stages)] or None)
 
-    def job() -> Any:
+    def job() -> object:
         jax.clear_caches()
         trainer = ipujax.Trainer(model, squared_error, optax.adam(1e-3), micro_batches=count, layout=layout)
         return trainer.step((rows, rows))

@@ -98,7 +98,7 @@ def refuse_with(args: argparse.Namespace, option: str, *unused: str) -> None:
         raise ValueError(f"--{given[0].replace('_', '-')} has no effect with {option}. Leave one of them out.")
 
 
-def figures(plan: Any, history: Any = None, **more: Any) -> dict[str, Any]:
+def figures(plan: Any, history: Any = None, **more: object) -> dict[str, Any]:
     return {
         "losses": [] if history is None else history.per_update["loss"],
         "seconds_per_update": None if history is None else history.seconds_per_update,
@@ -108,13 +108,13 @@ def figures(plan: Any, history: Any = None, **more: Any) -> dict[str, Any]:
     }
 
 
-def show_plan(args: argparse.Namespace, plan: Any) -> dict[str, Any]:
+def show_plan(args: argparse.Namespace, plan: Any) -> dict[str, object]:
     refuse_with(args, "--plan", "updates", "epochs", "checkpoint_dir")
     print(plan)
     return figures(plan)
 
 
-def run(parser: argparse.ArgumentParser, main: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
+def run(parser: argparse.ArgumentParser, main: Callable[[argparse.Namespace], dict[str, object]]) -> None:
     args = parser.parse_args()
     if args.json is not None and (args.json.is_dir() or not args.json.parent.is_dir()):
         parser.error(f"--json needs a file in a folder that exists, not {args.json}")

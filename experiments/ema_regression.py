@@ -6,7 +6,6 @@ The loss is 2 * mean|x W1 + x W2| on uniform random x. One update sums 16 micro-
 import argparse
 import statistics
 import time
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +26,7 @@ def loss_fn(model: ipujax.models.TwinLinear, x: jax.Array) -> jax.Array:
     return 2 * (y * jnp.sign(y)).mean()  # |y|, but with PopART's gradient of 0 at 0
 
 
-def main(args: argparse.Namespace) -> dict[str, Any]:
+def main(args: argparse.Namespace) -> dict[str, object]:
     default = ipujax.Layout(offload=("optimizer", "ema"), shard_optimizer_state=(args.replicas or 1) > 1)
     layout = choose_layout(args, default, stages=1)
     model = ipujax.models.TwinLinear(args.input_dim, args.output_dim)

@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,9 @@ parser.add_argument("--use-float16-partials", action="store_true", help="float16
 parser.add_argument("--data", type=Path, metavar="DIR", help="the four IDX files; by default found or downloaded")
 
 
-def loss_fn(model: ipujax.models.FashionCNN, batch: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
+def loss_fn(
+    model: ipujax.models.FashionCNN, batch: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, dict[str, jax.Array]]:
     images, labels = batch
     logits = model(images)
     loss = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels).mean()
@@ -47,7 +48,7 @@ def make_trainer(args: argparse.Namespace) -> ipujax.Trainer:
     )
 
 
-def main(args: argparse.Namespace) -> dict[str, Any]:
+def main(args: argparse.Namespace) -> dict[str, object]:
     trainer, rows = make_trainer(args), args.batch_size * args.micro_batches
     shapes = jax.ShapeDtypeStruct((rows, 28, 28), np.uint8), jax.ShapeDtypeStruct((rows,), np.int32)
     if args.plan:

@@ -33,7 +33,7 @@ CASES += [Case(8, 1, 2, scale, False) for scale in (None, 1, 32768, 4e38, 2e-38)
 ADAMW = ipujax.optim.adamw(1.0, b1=0.9, b2=0.999, eps=1e-6, weight_decay=0.0)
 
 
-def loss_fn(model: ipujax.models.TwoDense, batch: Any) -> jax.Array:
+def loss_fn(model: ipujax.models.TwoDense, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
     inputs, targets = batch
     return optax.squared_error(model(inputs), targets).mean()
 
@@ -42,7 +42,7 @@ def make_batch(rows: int) -> tuple[np.ndarray, np.ndarray]:
     return np.ones((rows, 1), np.float32), np.full((rows, 1), 2, np.float32)
 
 
-def make_trainer(case: Case, optimizer: Any = ADAMW, **changes: Any) -> ipujax.Trainer:
+def make_trainer(case: Case, optimizer: optax.GradientTransformation = ADAMW, **changes: Any) -> ipujax.Trainer:
     options: dict[str, Any] = {
         "micro_batches": case.replicas * case.micro_batches_per_replica,
         "layout": ipujax.Layout(replicas=case.replicas, split=None if case.two_stages else 1),
@@ -55,7 +55,7 @@ def first_weight(trainer: ipujax.Trainer) -> float:
     return float(trainer.model.first.kernel[0, 0])
 
 
-def run_one(args: argparse.Namespace) -> dict[str, Any]:
+def run_one(args: argparse.Namespace) -> dict[str, object]:
     case, layout = CASES[0], choose_layout(args, ipujax.Layout(), stages=2)
     micro_batches = args.micro_batches or layout.replicas * case.micro_batches_per_replica
     trainer = make_trainer(case, layout=layout, micro_batches=micro_batches, seed=args.seed)
@@ -67,7 +67,7 @@ def run_one(args: argparse.Namespace) -> dict[str, Any]:
     return figures(trainer.plan(batch), history, weight=first_weight(trainer))
 
 
-def main(args: argparse.Namespace) -> dict[str, Any]:
+def main(args: argparse.Namespace) -> dict[str, object]:
     if args.plan or any(
         getattr(args, name) is not None for name in (*LAYOUT_OPTIONS, "budget", "updates", "micro_batches")
     ):

@@ -5,7 +5,6 @@ Micro-batches are 32 reviews of 80 tokens, and an epoch is 48 updates from an en
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -29,7 +28,9 @@ parser.add_argument("--checkpoint-dir", type=Path, metavar="DIR", help="save the
 parser.add_argument("--predict", nargs="+", metavar="REVIEW", help="score text with the model in --checkpoint-dir")
 
 
-def loss_fn(model: ipujax.models.SentimentLSTM, batch: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
+def loss_fn(
+    model: ipujax.models.SentimentLSTM, batch: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, dict[str, jax.Array]]:
     ids, labels = batch
     logits = model(ids)
     return optax.sigmoid_binary_cross_entropy(logits, labels).mean(), {"accuracy": ((logits > 0) == labels).mean()}
@@ -42,7 +43,7 @@ def make_trainer(args: argparse.Namespace) -> ipujax.Trainer:
     return ipujax.Trainer(model, loss_fn, optimizer, micro_batches=args.micro_batches, reduction="sum", layout=layout)
 
 
-def predict(args: argparse.Namespace, trainer: ipujax.Trainer) -> dict[str, Any]:
+def predict(args: argparse.Namespace, trainer: ipujax.Trainer) -> dict[str, object]:
     refuse_with(args, "--predict", "updates", "epochs", "plan", "text_column", "label_column", "data")
     if args.checkpoint_dir is None:
         raise ValueError("--predict needs a trained model: give the --checkpoint-dir that training saved to.")
@@ -63,7 +64,7 @@ def keep_vocabulary(vocabulary: Vocabulary, directory: Path) -> None:
         vocabulary.save(path)
 
 
-def main(args: argparse.Namespace) -> dict[str, Any]:
+def main(args: argparse.Namespace) -> dict[str, object]:
     trainer, rows = make_trainer(args), ROWS * args.micro_batches
     if args.predict:
         return predict(args, trainer)

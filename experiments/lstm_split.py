@@ -38,7 +38,7 @@ parser.add_argument(
 )
 
 
-def loss_fn(model: ipujax.models.SplitLSTM, batch: Any) -> jax.Array:
+def loss_fn(model: ipujax.models.SplitLSTM, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
     inputs, labels = batch
     return optax.squared_error(model(inputs) - labels).mean()
 
@@ -99,7 +99,7 @@ def longest_sequence(args: argparse.Namespace, layout: ipujax.Layout, checkpoint
     return fits * unit
 
 
-def main(args: argparse.Namespace) -> dict[str, Any]:
+def main(args: argparse.Namespace) -> dict[str, object]:
     layout = choose_layout(args, LAYOUT, stages=2)
     if args.seq_len % (slices := args.checkpoints + 1):
         print(f"Notice: {args.seq_len} steps do not split evenly into {slices} slices, so the slices are uneven.")

@@ -7,7 +7,6 @@ import argparse
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 import charset_normalizer
 import jax
@@ -78,7 +77,7 @@ def make_trainer(args: argparse.Namespace, layout: ipujax.Layout) -> ipujax.Trai
     return ipujax.Trainer(model, loss_fn, optimizer, micro_batches=args.micro_batches, layout=layout)
 
 
-def main(args: argparse.Namespace) -> dict[str, Any]:
+def main(args: argparse.Namespace) -> dict[str, object]:
     if args.split is None and args.device_mapping is not None:
         args.split = len(args.device_mapping)
     by_hand = any(getattr(args, name) is not None for name in ("replicas", "schedule", "split", "recompute"))

@@ -1,39 +1,43 @@
 """The work in stock Flax and Optax: one jitted step with donated state, and a scan over the micro-batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from benchmarks._rivals.jax_parts import load, residual_blocks, squared_error
+from benchmarks._rivals.jax_parts import Batch, load, residual_blocks, squared_error
 from benchmarks._work import LOSS_SCALE, Step, Work
 
-Loss = Callable[[Any, Any, jax.Array], jax.Array]  # of the weights, a micro-batch and a random key
+Params = TypeVar("Params")
+Weights = dict[str, jax.Array]
+State = tuple[jax.Array, jax.Array]  # an LSTM's (c, h)
+Training = tuple[Params, optax.OptState, jax.Array]  # the weights, their moments and the updates done
+Loss = Callable[[Params, Batch, jax.Array], jax.Array]  # of the weights, a micro-batch and a random key
 
 
 def start() -> None:
     """Its default of one device already uses every core."""
 
 
-def _optimizer(work: Work, count: Any = 1) -> optax.GradientTransformation:
+def _optimizer(work: Work, count: jax.Array | int = 1) -> optax.GradientTransformation:
     if work.eps is None:
         return optax.sgd(work.learning_rate)
     return optax.adam(work.learning_rate, eps=work.eps / (1 - 0.999**count) ** 0.5)  # where Keras has its eps
 
 
-def _training(work: Work, params: Any, loss_fn: Loss, scale: float = 1.0) -> Step:
+def _training(work: Work, params: Params, loss_fn: Loss[Params], scale: float = 1.0) -> Step:
     count = work.micro_batches
     gradient = jax.value_and_grad(lambda *arguments: scale * loss_fn(*arguments))
 
     @partial(jax.jit, donate_argnums=0)
-    def update(state: Any, batch: Any) -> Any:
+    def update(state: Training[Params], batch: Batch) -> tuple[Training[Params], jax.Array]:
         params, moments, done = state
 
-        def add(total: Any, part: Any) -> Any:
+        def add(total: Params, part: tuple[Sequence[jax.Array], jax.Array]) -> tuple[Params, jax.Array]:
             loss, grads = gradient(params, *part)
             return optax.tree.add(total, grads), loss
 
@@ -57,7 +61,7 @@ def _training(work: Work, params: Any, loss_fn: Loss, scale: float = 1.0) -> Ste
     return step
 
 
-def _lstm(params: Any, state: Any, steps: jax.Array) -> Any:
+def _lstm(params: Weights, state: State, steps: jax.Array) -> tuple[State, jax.Array]:
     features, hidden = len(params["lstm/kernel"]), len(params["lstm/recurrent_kernel"])
     cell = nnx.OptimizedLSTMCell(features, hidden, rngs=nnx.Rngs(0))
     cell.dense_i.kernel.set_value(params["lstm/kernel"])
@@ -66,28 +70,28 @@ def _lstm(params: Any, state: Any, steps: jax.Array) -> Any:
     return jax.lax.scan(cell.__call__, state, steps)
 
 
-def _dense(params: Any, x: jax.Array) -> jax.Array:
+def _dense(params: Weights, x: jax.Array) -> jax.Array:
     return (x @ params["dense/kernel"] + params["dense/bias"])[..., 0]
 
 
 def lstm_split(work: Work) -> Step:
-    def loss_fn(params: Any, batch: Any, _: jax.Array) -> jax.Array:
+    def loss_fn(params: Weights, batch: Batch, _: jax.Array) -> jax.Array:
         @partial(jax.checkpoint, prevent_cse=False)
-        def segment(state: Any, steps: jax.Array) -> Any:
+        def segment(state: State, steps: jax.Array) -> tuple[State, jax.Array]:
             state, outputs = _lstm(params, state, steps)
             return state, _dense(params, outputs)
 
         inputs, targets = batch
         segments = inputs.swapaxes(0, 1).reshape(work.checkpoints + 1, -1, len(inputs), inputs.shape[-1])
-        start: Any = (jnp.zeros((len(inputs), 256)),) * 2
-        _, outputs = jax.lax.scan(segment, start, segments)
+        start = (jnp.zeros((len(inputs), 256)),) * 2
+        outputs = jax.lax.scan(segment, start, segments)[1]
         return ((outputs.reshape(-1, len(inputs)).T - targets) ** 2).mean()
 
     return _training(work, jax.device_put(work.weights), loss_fn)
 
 
 def imdb(work: Work) -> Step:
-    def loss_fn(params: Any, batch: Any, key: jax.Array) -> jax.Array:
+    def loss_fn(params: Weights, batch: Batch, key: jax.Array) -> jax.Array:
         ids, labels = batch
         kept = jax.random.bernoulli(key, 1 - work.dropout, (len(ids), 128)) / (1 - work.dropout)
         (_, last), _ = _lstm(params, (jnp.zeros((len(ids), 128)),) * 2, params["embed/embedding"][ids.T] * kept)
@@ -102,7 +106,7 @@ def fashion_cnn(work: Work) -> Step:
         jax.lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
 
-    def loss_fn(params: Any, batch: Any, _: jax.Array) -> jax.Array:
+    def loss_fn(params: Weights, batch: Batch, _: jax.Array) -> jax.Array:
         images, labels = batch
         params = optax.tree.cast(params, dtype)
         x = jax.nn.relu(convolve(images[..., None].astype(dtype) / 255, params["conv1/kernel"]))
@@ -114,8 +118,7 @@ def fashion_cnn(work: Work) -> Step:
 
 def blocks(work: Work) -> Step:
     graph, state = nnx.split(load(residual_blocks(len(work.weights) // 4), work.weights))
-    tree: Any
     leaves, tree = jax.tree.flatten(state)  # a plain list is the quickest to pass to a jitted function
     return _training(
-        work, leaves, lambda leaves, batch, _: squared_error(nnx.merge(graph, tree.unflatten(leaves)), batch)
+        work, leaves, lambda leaves, batch, _: squared_error(nnx.merge(graph, jax.tree.unflatten(tree, leaves)), batch)
     )

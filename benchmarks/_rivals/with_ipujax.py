@@ -1,13 +1,14 @@
 """The work through ipujax's public interface."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, SupportsFloat
 
 import jax.numpy as jnp
 import optax
 from flax import nnx
 
 import ipujax
-from benchmarks._rivals.jax_parts import load, residual_blocks, squared_error
+from benchmarks._rivals.jax_parts import Batch, Model, load, residual_blocks, squared_error
 from benchmarks._work import LOSS_SCALE, Step, Work
 from experiments import fashion_cnn as fashion_program
 from experiments import imdb as imdb_program
@@ -17,7 +18,14 @@ from experiments import lstm_split as lstm_program
 class Training:
     """A `Step` that can also tell its compiled temporaries."""
 
-    def __init__(self, model: Any, loss_fn: Any, work: Work, layout: dict[str, Any], **options: Any) -> None:
+    def __init__(
+        self,
+        model: Model,
+        loss_fn: Callable[[Model, Batch], object],
+        work: Work,
+        layout: dict[str, Any],
+        **options: Any,
+    ) -> None:
         optimizer = (
             optax.sgd(work.learning_rate)
             if work.eps is None
@@ -34,7 +42,7 @@ class Training:
             **options,
         )
 
-    def __call__(self) -> Any:
+    def __call__(self) -> SupportsFloat:
         return self.trainer.step(self.batch)["loss"]
 
     def temporary_bytes(self) -> int:

@@ -1,7 +1,6 @@
 """The work in Keras on TensorFlow: the whole update is one `tf.function`, with or without XLA."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -14,7 +13,13 @@ def start() -> None:
         raise ValueError("The benchmark times Keras on TensorFlow. Set KERAS_BACKEND=tensorflow.")
 
 
-def _training(work: Work, layers: list[Any], loss_fn: Callable[..., Any], xla: bool, scale: float = 1.0) -> Step:
+def _training(
+    work: Work,
+    layers: list[keras.Layer],
+    loss_fn: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
+    xla: bool,
+    scale: float = 1.0,
+) -> Step:
     variables = [variable for layer in layers for variable in layer.trainable_variables]
     for variable, value in zip(variables, work.weights.values(), strict=True):
         variable.assign(value)
@@ -22,14 +27,14 @@ def _training(work: Work, layers: list[Any], loss_fn: Callable[..., Any], xla: b
     optimizer = keras.optimizers.SGD(rate) if work.eps is None else keras.optimizers.Adam(rate, epsilon=work.eps)
     optimizer.build(variables)
 
-    def gradient(inputs: Any, targets: Any) -> list[Any]:
+    def gradient(inputs: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor | tf.IndexedSlices]:
         with tf.GradientTape() as tape:
             loss = loss_fn(inputs, targets)
             scaled = loss * scale
         return [loss / count, *tape.gradient(scaled, variables)]
 
     @tf.function(jit_compile=xla)
-    def update(inputs: Any, targets: Any) -> Any:
+    def update(inputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         if count == 1:
             totals = gradient(inputs, targets)
         else:
@@ -45,7 +50,7 @@ def _training(work: Work, layers: list[Any], loss_fn: Callable[..., Any], xla: b
     return lambda: update(*batch)
 
 
-def _add(total: Any, gradient: Any) -> Any:
+def _add(total: tf.Tensor, gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
     if isinstance(gradient, tf.IndexedSlices):
         return tf.tensor_scatter_nd_add(total, gradient.indices[:, None], gradient.values)
     return total + gradient
@@ -56,11 +61,11 @@ def lstm_split(work: Work, xla: bool) -> Step:
     dense(lstm(work.inputs[:1, :1])[0])
 
     @tf.recompute_grad
-    def segment(steps: Any, h: Any, c: Any) -> Any:
+    def segment(steps: tf.Tensor, h: tf.Tensor, c: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         outputs, h, c = lstm(steps, initial_state=[h, c])
         return dense(outputs)[..., 0], h, c
 
-    def loss_fn(inputs: Any, targets: Any) -> Any:
+    def loss_fn(inputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         h = c = tf.zeros((inputs.shape[0], 256))
         outputs = []
         for steps in tf.split(inputs, work.checkpoints + 1, axis=1):
@@ -75,7 +80,7 @@ def imdb(work: Work, xla: bool) -> Step:
     layers = [keras.layers.Embedding(20_000, 128), keras.layers.LSTM(128, dropout=work.dropout), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((80,), dtype="int32"), *layers])
 
-    def loss_fn(ids: Any, labels: Any) -> Any:
+    def loss_fn(ids: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         logits = model(ids, training=True)[:, 0]
         return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(labels, tf.float32), logits))
 
@@ -93,7 +98,7 @@ def fashion_cnn(work: Work, xla: bool) -> Step:
     ]
     model = keras.Sequential([keras.Input((28, 28, 1)), *layers])
 
-    def loss_fn(images: Any, labels: Any) -> Any:
+    def loss_fn(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         logits = tf.cast(model(images[..., None]), tf.float32)
         return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
 

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable
-from typing import Any
+from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks._work import LOSS_SCALE, Step, Work
+
+State = tuple[torch.Tensor, torch.Tensor]  # an LSTM's (h, c)
 
 
 def start() -> None:
@@ -69,7 +71,7 @@ def _lstm(work: Work) -> torch.nn.LSTM:
 def lstm_split(work: Work) -> Step:
     lstm, (kernel, bias) = _lstm(work), _parameters(work, "dense/kernel", "dense/bias")
 
-    def segment(steps: torch.Tensor, state: Any) -> Any:
+    def segment(steps: torch.Tensor, state: State | None) -> tuple[torch.Tensor, State]:
         outputs, state = lstm(steps.transpose(0, 1), state)
         return (outputs @ kernel + bias)[..., 0], state
 
@@ -150,16 +152,17 @@ def blocks(work: Work, ranks: int = 1) -> Step:
     context.Process(target=_first_rank, args=(work, folder.name, theirs), daemon=True).start()
     own_step = _rank(work, 1, folder.name)
 
-    def step(_keep: Any = folder) -> Any:
+    def step(_keep: object = folder) -> torch.Tensor:
         ours.send(None)
         loss = own_step()
         ours.recv()
+        assert loss is not None  # the last rank has the loss
         return loss
 
     return step
 
 
-def _first_rank(work: Work, folder: str, connection: Any) -> None:
+def _first_rank(work: Work, folder: str, connection: Connection) -> None:
     start()
     step = _rank(work, 0, folder)
     while True:
@@ -167,7 +170,7 @@ def _first_rank(work: Work, folder: str, connection: Any) -> None:
         connection.send(step())
 
 
-def _rank(work: Work, rank: int, folder: str) -> Step:
+def _rank(work: Work, rank: int, folder: str) -> Callable[[], torch.Tensor | None]:
     """One of two processes in a 1F1B pipeline, with half the cores."""
     torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -178,7 +181,7 @@ def _rank(work: Work, rank: int, folder: str) -> Step:
     schedule = Schedule1F1B(stage, work.micro_batches, loss_fn=functional.mse_loss)
     update, inputs, targets = _optimizer(work, model.parameters()), *map(torch.from_numpy, (work.inputs, work.targets))
 
-    def step() -> Any:
+    def step() -> torch.Tensor | None:
         losses: list[torch.Tensor] = []
         if rank:
             schedule.step(target=targets, losses=losses, return_outputs=False)
