@@ -98,7 +98,7 @@ def refuse_with(args: argparse.Namespace, option: str, *unused: str) -> None:
         raise ValueError(f"--{given[0].replace('_', '-')} has no effect with {option}. Leave one of them out.")
 
 
-def figures(plan: Any, history: Any = None, **more: object) -> dict[str, Any]:
+def figures(plan: ipujax.Plan, history: ipujax.History | None = None, /, **more: object) -> dict[str, Any]:
     return {
         "losses": [] if history is None else history.per_update["loss"],
         "seconds_per_update": None if history is None else history.seconds_per_update,
@@ -108,7 +108,7 @@ def figures(plan: Any, history: Any = None, **more: object) -> dict[str, Any]:
     }
 
 
-def show_plan(args: argparse.Namespace, plan: Any) -> dict[str, object]:
+def show_plan(args: argparse.Namespace, plan: ipujax.Plan) -> dict[str, object]:
     refuse_with(args, "--plan", "updates", "epochs", "checkpoint_dir")
     print(plan)
     return figures(plan)

@@ -55,13 +55,17 @@ def predict(args: argparse.Namespace, trainer: ipujax.Trainer) -> dict[str, obje
     return {"scores": scores}
 
 
-def keep_vocabulary(vocabulary: Vocabulary, directory: Path) -> None:
-    path = directory / VOCABULARY_FILE
-    if path.exists() and Vocabulary.load(path) != vocabulary:
-        raise ValueError(f"{directory} holds a run on other reviews. Use its --data and --seed, or another folder.")
-    if not path.exists() and jax.process_index() == 0:
-        directory.mkdir(parents=True, exist_ok=True)
-        vocabulary.save(path)
+class KeepVocabulary(ipujax.callbacks.Callback):
+    """Saves it beside the checkpoints, once `fit` has accepted their folder."""
+
+    def __init__(self, vocabulary: Vocabulary, directory: Path) -> None:
+        self._vocabulary, self._path = vocabulary, directory / VOCABULARY_FILE
+        if self._path.exists() and Vocabulary.load(self._path) != vocabulary:
+            raise ValueError(f"{directory} holds a run on other reviews. Use its --data and --seed, or another folder.")
+
+    def on_start(self, trainer: ipujax.Trainer) -> None:
+        if not self._path.exists() and jax.process_index() == 0:
+            self._vocabulary.save(self._path)
 
 
 def main(args: argparse.Namespace) -> dict[str, object]:
@@ -74,14 +78,14 @@ def main(args: argparse.Namespace) -> dict[str, object]:
     columns = {"text_column": args.text_column, "label_column": args.label_column}
     train, test = ipujax.data.imdb_reviews(args.data, seed=args.seed, **columns)
     vocabulary = Vocabulary.build(train.texts, WORDS)
-    if args.checkpoint_dir is not None:
-        keep_vocabulary(vocabulary, args.checkpoint_dir)
+    callbacks = [] if args.checkpoint_dir is None else [KeepVocabulary(vocabulary, args.checkpoint_dir)]
     print(f"{len(train.texts):,} reviews for training, {len(test.texts):,} held out")
     history = trainer.fit(
         Batches((vocabulary.encode(train.texts, TOKENS), train.labels), rows, repeat=True),
         updates_per_epoch=UPDATES_PER_EPOCH,
         updates_per_execution=UPDATES_PER_EXECUTION,
         checkpoint_dir=args.checkpoint_dir,
+        callbacks=callbacks,
         **duration(args, UPDATES_PER_EPOCH),
     )
     scores = trainer.evaluate(Batches((vocabulary.encode(test.texts, TOKENS), test.labels), rows))

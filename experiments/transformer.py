@@ -4,11 +4,8 @@ Any layout option except --budget, --offload and --shard-optimizer-state replace
 """
 
 import argparse
-import math
-import re
 from pathlib import Path
 
-import charset_normalizer
 import jax
 import numpy as np
 import optax
@@ -18,9 +15,6 @@ import ipujax
 from experiments._common import at_least, choose_layout, figures, make_parser, refuse_with, run, show_plan
 
 WORDS, ROWS, UPDATES = 2000, 4, 100
-MAX_TEXT_BYTES = 500_000_000
-ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]  # in order of preference; the first two need a byte-order mark
-SYMBOLS = bytes(range(0x80, 0xC0)).decode("cp1252", "ignore")
 
 parser = make_parser("transformer", __doc__, micro_batches=8)
 parser.add_argument("--data", type=Path, help="any text file, or reviews as experiments.imdb takes them (the default)")
@@ -35,29 +29,10 @@ def loss_fn(model: ipujax.models.Transformer, ids: jax.Array) -> ipujax.Weighted
     return ipujax.Weighted(losses.sum(where=targets > 0), (targets > 0).sum())
 
 
-def is_garbled(text: str) -> bool:
-    """One stray byte makes UTF-8 read as Windows-1252, and most accents then look like "Ã©" for "é"."""
-    garbled = "".join(re.findall(f"[Â-ß][{SYMBOLS}]|[à-ð][{SYMBOLS}]{{2,3}}", text))
-    return 2 * len(garbled) > len(text) - len(text.encode("ascii", "ignore"))
-
-
 def read_texts(path: Path | None) -> list[str]:
     if path is None or path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".gz", ".tgz"):
         return ipujax.data.imdb_reviews(path)[0].texts
-    with path.open("rb") as file:  # a pipe has no size until it is read
-        if path.stat().st_size > MAX_TEXT_BYTES or len(content := file.read(MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
-            raise ValueError(f"{path} holds more than the limit of {MAX_TEXT_BYTES:,} bytes. Give a part of the text.")
-    # The library's own ranking takes a short UTF-8 file for Windows-1252.
-    matches = charset_normalizer.from_bytes(
-        content, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    match = min(matches, key=lambda match: ENCODINGS.index(match.encoding), default=None)
-    if match is None or "\0" in str(match) or (match.encoding == "cp1252" and is_garbled(str(match))):
-        raise ValueError(
-            f"{path} is not text, is cut off, or is not all in one of UTF-8, Windows-1252, and UTF-16 or UTF-32 "
-            "with a byte-order mark. Save it as UTF-8."
-        )
-    return str(match).replace("\ufeff", "").splitlines()
+    return ipujax.data.read_text(path, replace_stray_bytes=True).splitlines()
 
 
 def encode(texts: list[str], length: int) -> np.ndarray:

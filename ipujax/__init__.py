@@ -5,13 +5,24 @@ from ipujax._devices import configure
 from ipujax._layout import Layout
 from ipujax._marks import checkpoint, stage
 from ipujax._precision import Precision
+from ipujax._reports.history import History
+from ipujax._reports.memory import Memory
+from ipujax._reports.plan import Plan
+from ipujax._reports.stages import Stages, StageSummary
+from ipujax._reports.timeline import Timeline
 from ipujax._scan import scan
-from ipujax._train.trainer import Trainer
+from ipujax._trainer import Trainer
 from ipujax._weighted import Weighted
 
 __all__ = [
+    "History",
     "Layout",
+    "Memory",
+    "Plan",
     "Precision",
+    "StageSummary",
+    "Stages",
+    "Timeline",
     "Trainer",
     "Weighted",
     "callbacks",

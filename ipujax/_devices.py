@@ -6,6 +6,7 @@ import re
 import jax
 
 from ipujax._checks import flag, whole_number
+from ipujax._limits import MOST_DEVICES
 
 # XLA ends the process when a device is a minute late for a collective, and a slow stage counts as
 # late. The limits stay finite so that a real deadlock still ends.
@@ -29,7 +30,7 @@ def configure(*, ipus: int, spare_thread: bool = False) -> None:
     Raises:
         RuntimeError: JAX has already started with fewer devices or threads.
     """
-    ipus, spare_thread = whole_number("ipus", ipus), flag("spare_thread", spare_thread)
+    ipus, spare_thread = whole_number("ipus", ipus, maximum=MOST_DEVICES), flag("spare_thread", spare_thread)
     flags = os.environ.get("XLA_FLAGS", "")
     forced = re.findall(r"--xla_force_host_platform_device_count=(\d+)", flags)
     configured = jax.config.values["jax_num_cpu_devices"]

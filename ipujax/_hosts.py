@@ -1,21 +1,56 @@
 """Agreement between the processes of one job. With a single process it costs nothing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
 
 
 def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def largest(number: int) -> int:
-    """The largest of every process's number. All must call it."""
-    if jax.process_count() == 1:
-        return number
-    return int(multihost_utils.process_allgather(np.int32(number)).max())
-
-
 def say(message: str) -> None:
     if is_first():
         print(message, flush=True)
+
+
+def largest(array: np.ndarray) -> np.ndarray:
+    """Each element's largest value in any process. All must call it, however many devices each has."""
+    if (processes := jax.process_count()) == 1:
+        return array
+    mesh = Mesh(np.array([jax.local_devices(process)[0] for process in range(processes)]), ("process",))
+    stacked = jax.make_array_from_callback(
+        (processes, *array.shape), NamedSharding(mesh, jax.P("process")), lambda _: array[None]
+    )
+    return np.array(jax.jit(_largest_row, out_shardings=NamedSharding(mesh, jax.P()))(stacked))
+
+
+def _largest_row(rows: jax.Array) -> jax.Array:
+    return rows.max(0)
+
+
+def merged(array: np.ndarray) -> np.ndarray:
+    """An array of any type, of which each process has filled in its own elements and left the others zero."""
+    return largest(array.reshape(-1).view(np.uint8)).view(array.dtype).reshape(array.shape)
+
+
+def from_each(number: int) -> list[int]:
+    """Every process's number, which must fit 64 bits without a sign."""
+    numbers = np.zeros(jax.process_count(), np.uint64)
+    numbers[jax.process_index()] = number
+    return merged(numbers).tolist()
+
+
+@contextmanager
+def failing_together(kind: type[Exception], what: str) -> Iterator[None]:
+    """If the block raises in any process it raises in all, so that none is left waiting at a collective."""
+    try:
+        yield
+    except Exception:
+        from_each(True)
+        raise
+    if any(failed := from_each(False)):
+        raise kind(f"{what}: see the error of process {failed.index(True)}.")

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from numbers import Integral, Real
-from typing import Any
 
 from ipujax._checks import flag, one_of, some_of, whole_number
-from ipujax._schedule.schedule import Schedule
-from ipujax._schedule.simulation import phase_costs
-from ipujax._schedule.tables import SCHEDULES
-from ipujax._timeline import Timeline
+from ipujax._executors import pacing_for
+from ipujax._executors.protocol import Spread
+from ipujax._limits import MOST_DEVICES
+from ipujax._reports.timeline import Timeline
+from ipujax.schedules._built_in import SCHEDULES, built_in
+from ipujax.schedules._simulation import phase_costs
 
 # Tiles times the bytes on each.
 IPU_MEMORY = {"GC2": 1216 * 256 * 1024, "GC200": 1472 * 624 * 1024, "Bow": 1472 * 624 * 1024}
@@ -58,7 +60,7 @@ class Layout:
             mapping_for(self, stages)
 
     def timeline(
-        self, *, stages: int | None = None, micro_batches: int, costs: Sequence[Any] | None = None
+        self, *, stages: int | None = None, micro_batches: int, costs: Sequence[float | Sequence[float]] | None = None
     ) -> Timeline:
         """The schedule as a chart. It needs no model and no devices.
 
@@ -72,8 +74,8 @@ class Layout:
             raise ValueError("This layout does not say how many stages there are: pass stages=.")
         if self.split is not None and stages != known_stages(self):
             raise ValueError(f"stages={stages}, but split={self.split!r} makes {known_stages(self)}. Leave stages out.")
-        mapping = mapping_for(self, whole_number("stages", stages))
-        schedule = Schedule(self.schedule, mapping, per_replica(self, micro_batches), recompute=self.recompute)
+        mapping = mapping_for(self, whole_number("stages", stages, maximum=MOST_DEVICES))
+        pacing = pacing_for(built_in(self.schedule, mapping, per_replica(self, micro_batches)), self.recompute)
         given = [1 / mapping.count(device) for device in mapping] if costs is None else list(costs)
         parts = [list(cost) if isinstance(cost, Iterable) else [cost] * 3 for cost in given]
         valid = all(
@@ -84,7 +86,7 @@ class Layout:
                 f"costs needs, for each of the {stages} stages, a number or (forward, input gradient, weight "
                 f"gradient), none negative; got {costs!r}."
             )
-        return Timeline(schedule, phase_costs(schedule, parts))
+        return Timeline(pacing, phase_costs(parts, pacing.schedule.phases, pacing.recomputed))
 
 
 def known_stages(layout: Layout) -> int | None:
@@ -113,6 +115,10 @@ def per_replica(layout: Layout, micro_batches: int) -> int:
     return micro_batches // layout.replicas
 
 
+def spread_of(layout: Layout) -> Spread:
+    return Spread(layout.replicas, layout.shard_optimizer_state, layout.offload)
+
+
 def budget_bytes(layout: Layout) -> int | None:
     return IPU_MEMORY[layout.budget] if isinstance(layout.budget, str) else layout.budget
 
@@ -120,17 +126,21 @@ def budget_bytes(layout: Layout) -> int | None:
 def _tidy_mapping(mapping: object) -> tuple[int, ...] | None:
     if mapping is None:
         return None
-    if isinstance(mapping, str | dict | set) or not isinstance(mapping, Iterable) or not (given := list(mapping)):
+    given = list(islice(mapping, MOST_DEVICES + 1)) if isinstance(mapping, Iterable) else []
+    if isinstance(mapping, str | dict | set) or not given:
         raise ValueError(f"device_mapping lists a device for each stage, such as [0, 1, 1, 0]; got {mapping!r}.")
-    return tuple(whole_number("A device in device_mapping", device, minimum=0) for device in given)
+    if len(given) > MOST_DEVICES:
+        raise ValueError(f"device_mapping is limited to at most {MOST_DEVICES:,} stages. Use fewer.")
+    return tuple(whole_number("A device in device_mapping", device, 0, MOST_DEVICES - 1) for device in given)
 
 
 def _tidy_split(split: object) -> int | tuple[str, ...] | None:
     if split is None or isinstance(split, Integral):
-        return None if split is None else whole_number("split", split)
+        return None if split is None else whole_number("split", split, maximum=MOST_DEVICES)
     paths = tuple(split) if isinstance(split, list | tuple) else (split,)
     if not all(isinstance(path, str) and path.strip("/") for path in paths):
         raise ValueError(f"split is a number of stages, or weight paths such as ('blocks/2', 'head'); got {split!r}.")
+    whole_number("The number of stages in split", len(paths) + 1, maximum=MOST_DEVICES)
     return paths
 
 

@@ -8,6 +8,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from ipujax._checks import whole_number
+from ipujax._limits import MOST_DEVICES
 
 Tree = TypeVar("Tree")
 
@@ -23,7 +24,7 @@ def stage(index: int) -> Iterator[None]:
 
     Unmarked operations stay in the stage before them. Outside a `Trainer` the mark does nothing.
     """
-    with jax.named_scope(f"{STAGE_SCOPE}{whole_number('A stage number', index, minimum=0)}"):
+    with jax.named_scope(f"{STAGE_SCOPE}{whole_number('A stage number', index, 0, MOST_DEVICES - 1)}"):
         checkpoint_name(0, STAGE_ENTRY)  # so that a stage without operations still exists
         yield
 

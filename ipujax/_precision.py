@@ -1,7 +1,6 @@
 """The number formats of a training run."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -52,5 +51,5 @@ class Precision:
             raise ValueError(f"partials='float16' needs compute='float16', but compute is {self.compute!r}.")
 
 
-def _name(dtype: Any) -> Any:
+def _name(dtype: object) -> object:
     return jnp.dtype(dtype).name if isinstance(dtype, type | jnp.dtype) else dtype

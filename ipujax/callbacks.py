@@ -4,14 +4,15 @@ import csv
 import math
 import os
 import warnings
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ipujax._checks import flag, one_of, whole_number
 from ipujax._hosts import is_first
+from ipujax._paths import local_path
+from ipujax._trainer import Trainer
 
 __all__ = ["CSVLogger", "Callback", "EarlyStopping", "TensorBoard"]
 
@@ -27,16 +28,16 @@ class Callback:
     To survive resuming, add `get_state()`, which returns JSON data, and `set_state(state)`.
     """
 
-    def on_start(self, trainer: Any) -> bool | None:
+    def on_start(self, trainer: Trainer) -> bool | None:
         """Before the first update, and after any resuming."""
 
-    def on_update(self, trainer: Any, update: int, logs: Logs) -> bool | None:
+    def on_update(self, trainer: Trainer, update: int, logs: Logs) -> bool | None:
         """`logs` is what `step` returns, as Python numbers, without "micro_losses"."""
 
-    def on_epoch(self, trainer: Any, epoch: int, logs: Logs) -> bool | None:
+    def on_epoch(self, trainer: Trainer, epoch: int, logs: Logs) -> bool | None:
         """`logs` has the epoch's means and, with validation, "val_loss" and so on."""
 
-    def on_end(self, trainer: Any) -> None:
+    def on_end(self, trainer: Trainer) -> None:
         """When `fit` finishes or a callback stops it, before the last checkpoint."""
 
     def close(self) -> None:
@@ -69,29 +70,29 @@ class EarlyStopping(Callback):
         self._patience = whole_number("patience", patience)
         self._sign = 1 if one_of("mode", mode, ("min", "max")) == "min" else -1
         self._restore_best = flag("restore_best", restore_best)
-        self._model: Any = None
+        self._model: object = None
         self.close()
 
-    def get_state(self) -> list[Any]:
+    def get_state(self) -> list[float]:
         return [self._best, self._waited, self._at_best]
 
-    def set_state(self, state: list[Any]) -> None:
+    def set_state(self, state: Sequence[float]) -> None:
         self._best, self._waited, self._at_best = state
 
     def close(self) -> None:
         self.set_state([math.inf, 0, True])
 
-    def on_start(self, trainer: Any) -> bool:
+    def on_start(self, trainer: Trainer) -> bool:
         if self._best == math.inf:
             self._model = None
         elif self._restore_best and self._at_best:
             self._model = trainer.model
         return self._waited >= self._patience
 
-    def on_update(self, trainer: Any, update: int, logs: Logs) -> None:
+    def on_update(self, trainer: Trainer, update: int, logs: Logs) -> None:
         self._at_best = False
 
-    def on_epoch(self, trainer: Any, epoch: int, logs: Logs) -> bool:
+    def on_epoch(self, trainer: Trainer, epoch: int, logs: Logs) -> bool:
         if self._monitor not in logs:
             raise ValueError(
                 f"EarlyStopping monitors {self._monitor!r}, but the epoch has only {list(logs)}. Monitor one of "
@@ -103,7 +104,7 @@ class EarlyStopping(Callback):
             self._model = trainer.model if self._restore_best else None
         return self._waited >= self._patience
 
-    def on_end(self, trainer: Any) -> None:
+    def on_end(self, trainer: Trainer) -> None:
         if self._restore_best and not self._at_best:
             if self._model is None:
                 warnings.warn(
@@ -121,17 +122,17 @@ class CSVLogger(Callback):
     """
 
     def __init__(self, path: str | os.PathLike[str], *, every: str = "epoch") -> None:
-        self._path, self._every = Path(path), one_of("every", every, ("epoch", "update"))
+        self._path, self._every = local_path("CSVLogger's path", path), one_of("every", every, ("epoch", "update"))
 
-    def on_update(self, trainer: Any, update: int, logs: Logs) -> None:
+    def on_update(self, trainer: Trainer, update: int, logs: Logs) -> None:
         if self._every == "update":
             self._append({"update": update, **_scalars(logs)})
 
-    def on_epoch(self, trainer: Any, epoch: int, logs: Logs) -> None:
+    def on_epoch(self, trainer: Trainer, epoch: int, logs: Logs) -> None:
         if self._every == "epoch":
             self._append({"epoch": epoch, "update": trainer.updates, **_scalars(logs)})
 
-    def _append(self, row: dict[str, Any]) -> None:
+    def _append(self, row: dict[str, float]) -> None:
         if not is_first():
             return
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -160,13 +161,13 @@ class TensorBoard(Callback):
         self._open = lambda: SummaryWriter(os.fspath(directory))
         self._writer: Any = None
 
-    def on_start(self, trainer: Any) -> None:
+    def on_start(self, trainer: Trainer) -> None:
         self._writer = self._open() if is_first() else None
 
-    def on_update(self, trainer: Any, update: int, logs: Logs) -> None:
+    def on_update(self, trainer: Trainer, update: int, logs: Logs) -> None:
         self._write("update", update, logs)
 
-    def on_epoch(self, trainer: Any, epoch: int, logs: Logs) -> None:
+    def on_epoch(self, trainer: Trainer, epoch: int, logs: Logs) -> None:
         self._write("epoch", trainer.updates, logs)
 
     def close(self) -> None:
@@ -179,7 +180,7 @@ class TensorBoard(Callback):
                 self._writer.add_scalar(f"{group}/{name}", value, update)
 
 
-def _scalars(logs: Logs) -> dict[str, Any]:
+def _scalars(logs: Logs) -> dict[str, float]:
     """An array becomes one entry for each element: "recall/0", "recall/1" and so on."""
     return {
         "/".join([name, *map(str, index)]): element.item()

@@ -21,6 +21,7 @@ from contextlib import suppress
 import jax
 
 from ipujax._devices import configure
+from ipujax._limits import MOST_DEVICES
 
 __all__: list[str] = []
 
@@ -52,6 +53,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.error(f"--process-id must be from 0 to {args.processes - 1}")
     if args.ipus is not None and args.ipus < 1:
         parser.error("--ipus must be at least 1")
+    started_here = 1 if args.cluster or args.coordinator else args.processes
+    if started_here * (args.ipus or 1) > MOST_DEVICES:
+        parser.error(f"-n and --ipus are limited to at most {MOST_DEVICES:,} devices on one machine")
     return args
 
 

@@ -6,7 +6,9 @@ python job.py DIRECTORY [--layout JSON] [--epochs N] ...
 import argparse
 import json
 import os
+import signal
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -40,6 +42,9 @@ class Announce:
     def on_update(self, trainer, update, logs):
         print("update", update, flush=True)
         if self.args.signal and [jax.process_index(), update] == self.args.signal[:2]:
+            # So that the test knows which checkpoint a kill leaves as the newest.
+            while self.args.signal[2] == signal.SIGKILL and any(Path(self.args.directory).glob(".update-*")):
+                time.sleep(0.01)
             os.kill(os.getpid(), self.args.signal[2])
         time.sleep(self.args.pause)
 

@@ -13,6 +13,7 @@ from flax import nnx
 
 import ipujax
 from ipujax import stage
+from ipujax._running.batch import as_batch
 
 ROOT = Path(__file__).parent.parent
 SCHEDULES = ("grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble")
@@ -71,6 +72,10 @@ def scalar_trainer(loss_fn, optimizer=None, w=0.0, **options):
 
 def just_w(model, batch):
     return model["w"]
+
+
+def executor_of(trainer, batch):
+    return trainer._runner.training_executor(as_batch(batch))
 
 
 def column(*values):

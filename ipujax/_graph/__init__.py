@@ -1,1 +1,1 @@
-"""Traces a loss once, cuts it into stages and rewrites operations. The only code that touches jaxprs."""
+"""Traces a loss once, and places, cuts and differentiates it into a `StagedProgram`."""

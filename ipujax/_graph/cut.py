@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._graph.placement import Placement
-from ipujax._graph.program import (
+from ipujax._graph.equations import (
     Atom,
-    Program,
+    FlatJaxpr,
     Values,
     free_variables,
     is_named,
@@ -22,6 +20,7 @@ from ipujax._graph.program import (
     shape_of,
     variables,
 )
+from ipujax._graph.placement import Placement
 from ipujax._graph.traced import Role, Traced
 from ipujax._marks import CHECKPOINT
 
@@ -51,7 +50,7 @@ class Stage:
     def has_checkpoints(self) -> bool:
         return any(is_named(equation, CHECKPOINT) for equation in self.equations)
 
-    def compute(self, values: Values) -> list[Any]:
+    def compute(self, values: Values) -> list[jax.Array]:
         """The outputs, given the stage's free variables."""
         if not self.has_checkpoints:
             run(self.equations, values)
@@ -66,9 +65,9 @@ class Stage:
             kept = [v for e in stretch for v in e.outvars if v in outputs or last_read.get(v, -1) >= done]
             marks = is_named(stretch[0], CHECKPOINT)
             stretch = needed_for(self.floating, free_variables(stretch)) + stretch
-            program = Program(free_variables(stretch), list(kept), stretch, {})
-            function = program if marks else jax.checkpoint(program.__call__)
-            values.update(zip(kept, function(*read(values, program.inputs)), strict=True))
+            flat = FlatJaxpr(free_variables(stretch), list(kept), stretch, {})
+            function = flat if marks else jax.checkpoint(flat.__call__)
+            values.update(zip(kept, function(*read(values, flat.inputs)), strict=True))
         run(needed_for(self.floating, self.outputs), values)
         return read(values, self.outputs)
 
@@ -79,7 +78,7 @@ def cut(traced: Traced, placement: Placement) -> list[Stage]:
     owners = _state_owners(traced, placement, made_in)
     made_in |= {var: owners[position] for var, position in traced.with_role(Role.RUNNING).items()}
     stages: list[Stage] = []
-    sent: Sequence[Atom] = traced.program.outputs
+    sent: Sequence[Atom] = traced.jaxpr.outputs
     for index in reversed(range(placement.count)):
         writes = {position: new for position, new in traced.writes.items() if owners[position] == index}
         outputs = [*sent, *writes.values()]

@@ -4,9 +4,9 @@ Each stage's forward and backward passes are traced together, once. Its phases a
 program, so stashing, recomputing and splitting the backward pass only move the lines between them.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from ipujax._graph.cut import Stage, carrying_gradient, cut
-from ipujax._graph.placement import Placement
-from ipujax._graph.program import (
+from ipujax._graph.equations import (
     PRODUCTS,
     VIEWS,
     Atom,
-    Program,
+    FlatJaxpr,
     Values,
-    at_any_depth,
     free_variables,
     is_named,
     needed_for,
@@ -33,12 +31,26 @@ from ipujax._graph.program import (
     trace,
     variables,
 )
+from ipujax._graph.placement import Placement
 from ipujax._graph.streaming import rearrangements, runs_in_segments
-from ipujax._graph.traced import Input, Role, Traced
-from ipujax._schedule.tasks import Kind, Link, Phase
+from ipujax._graph.traced import Input, Role, Traced, Weighting
+from ipujax.schedules._tasks import Kind, Link, Phase
+
+Leaf = TypeVar("Leaf")
 
 _TURN = "ipujax_turn"
 _SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
+
+
+class PhaseOutputs(NamedTuple, Generic[Leaf]):
+    """What a phase hands on. `PhaseCode` explains the fields."""
+
+    stores: Mapping[Link, Sequence[Leaf]]
+    writes: dict[int, Leaf]
+    results: Sequence[Leaf]
+    weighting: Weighting[Leaf] | None
+    gradients: dict[int, Leaf]
+    gradient_weight: Leaf | None
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,8 @@ class PhaseCode:
         inputs: What it reads from the weights, the batch and the state.
         loads, stores: What it takes from, and leaves for, other phases of the same micro-batch.
         gradients: Its share of each weight's gradient, and `gradient_weight` how much that counts.
-        results: The traced function's results and weighting, in the last stage's forward phase.
+        results: The traced function's results, in the last stage's forward phase.
+        weighting: Beside them, for a `Weighted` loss: how much the micro-batch counts.
     """
 
     equations: list[JaxprEqn]
@@ -59,42 +72,37 @@ class PhaseCode:
     stores: dict[Link, Sequence[Atom]]
     writes: dict[int, Atom] = field(default_factory=dict)
     results: Sequence[Atom] = ()
+    weighting: Weighting[Atom] | None = None
     gradients: dict[int, Atom] = field(default_factory=dict)
     gradient_weight: Atom | None = None
 
     @property
+    def _outputs(self) -> PhaseOutputs[Atom]:
+        return PhaseOutputs(
+            self.stores, self.writes, self.results, self.weighting, self.gradients, self.gradient_weight
+        )
+
+    @property
     def outputs(self) -> list[Atom]:
-        stored = [atom for atoms in self.stores.values() for atom in atoms]
-        weight = [] if self.gradient_weight is None else [self.gradient_weight]
-        return [*stored, *self.writes.values(), *self.results, *self.gradients.values(), *weight]
+        return jax.tree.leaves(self._outputs)
 
     def execute(
         self,
-        fetch: Callable[[Input], Any],
-        load: Callable[[Link], Sequence[Any]],
+        fetch: Callable[[Input], jax.Array],
+        load: Callable[[Link], Sequence[jax.Array]],
         runner: Callable[[list[JaxprEqn], Values], None] = run,
-    ) -> Callable[[Any], Any]:
-        """Runs the phase. Returns a function from any pytree of its atoms to their values."""
+    ) -> PhaseOutputs[jax.Array]:
         values = self.constants | {var: fetch(source) for var, source in self.inputs.items()}
         for link, loaded in self.loads.items():
             values.update(zip(loaded, load(link), strict=True))
         runner(self.equations, values)
-        return lambda atoms: jax.tree.map(lambda atom: read(values, [atom])[0], atoms)
+        return jax.tree.map(lambda atom: read(values, [atom])[0], self._outputs)
 
     @property
     def stash_only(self) -> set[int]:
         """The ids of the equations that only prepare derivatives for a later phase."""
         sent = replace(self, stores={link: atoms for link, atoms in self.stores.items() if not link.is_stash})
         return set(map(id, self.equations)) - set(map(id, needed_for(self.equations, sent.outputs, effects=True)))
-
-    @property
-    def convolves(self) -> bool:
-        return any(e.primitive is primitives.conv_general_dilated_p for e in at_any_depth(self.equations))
-
-    @property
-    def uses_float16(self) -> bool:
-        everything = at_any_depth(self.equations)
-        return any(getattr(var.aval, "dtype", None) == jnp.float16 for e in everything for var in e.outvars)
 
     def positions(self, role: Role) -> list[int]:
         return [source.position for source in self.inputs.values() if source.role is role]
@@ -109,11 +117,12 @@ class Differentiated:
     checkpointed: bool = False
 
 
-def differentiate(traced: Traced, placement: Placement, rewrite: Callable[[Program], Program]) -> list[Differentiated]:
+def differentiate(
+    traced: Traced, placement: Placement, rewrite: Callable[[FlatJaxpr], FlatJaxpr]
+) -> list[Differentiated]:
     """Every stage's passes. `rewrite` sees both together, so it needs no derivative rules."""
     smooth = carrying_gradient(traced, placement) if traced.training else set()
-    results = len(jax.tree.leaves(traced.results))
-    seeded = [results] if traced.training else []  # the outputs that a gradient comes back for
+    seeded = [traced.result_count] if traced.training else []  # the outputs that a gradient comes back for
     passes = []
     for index, stage in reversed(list(enumerate(cut(traced, placement)))):
         both, seeded = _trace_stage(traced, stage, index, placement.count, smooth, seeded, rewrite)
@@ -128,7 +137,7 @@ def _trace_stage(
     count: int,
     smooth: set[Var],
     seeded: list[int],
-    rewrite: Callable[[Program], Program],
+    rewrite: Callable[[FlatJaxpr], FlatJaxpr],
 ) -> tuple[Differentiated, list[int]]:
     last = index == count - 1
     free = free_variables(stage.equations, stage.outputs)
@@ -138,12 +147,12 @@ def _trace_stage(
     varied = [var for var in primals if var in smooth] if seeded else []
     incoming = [_SCALAR] if last else [shape_of(stage.sent[i]) for i in seeded] + [_SCALAR] * traced.weighted
 
-    def both_passes(*arguments: Any) -> list[Any]:
-        values = traced.program.constants | dict(zip(primals, arguments, strict=False))
+    def both_passes(*arguments: jax.Array) -> list[jax.Array]:
+        values = traced.jaxpr.constants | dict(zip(primals, arguments, strict=False))
         if not traced.training:
             return stage.compute(values)
 
-        def forward(*varying: Any) -> tuple[list[Any], list[Any]]:
+        def forward(*varying: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
             outputs = stage.compute(values | dict(zip(varied, varying, strict=True)))
             return [outputs[i] for i in seeded], outputs
 
@@ -153,48 +162,53 @@ def _trace_stage(
         return [*outputs, *pullback(seeds)]
 
     shapes = [*map(shape_of, primals), *(incoming if traced.training else ())]
-    program = rewrite(trace(both_passes, shapes, final=True))
-    renamed = dict(zip(primals, program.inputs, strict=False))
+    flat = rewrite(trace(both_passes, shapes, final=True))
+    renamed = dict(zip(primals, flat.inputs, strict=False))
     inputs = {renamed[var]: traced.inputs[var] for var in direct}
-    sent, rest = program.outputs[: len(stage.sent)], program.outputs[len(stage.sent) :]
-    turn = next((i for i, e in enumerate(program.equations) if is_named(e, _TURN)), len(program.equations))
-    results = len(jax.tree.leaves(traced.results))
-    here, before, after = ([Phase(kind, index + step) for kind in Kind] for step in (0, -1, 1))
+    sent, rest = flat.outputs[: len(stage.sent)], flat.outputs[len(stage.sent) :]
+    turn = next((i for i, e in enumerate(flat.equations) if is_named(e, _TURN)), len(flat.equations))
+    results, _, weighting = traced.name_outputs(sent) if last else ((), None, None)
     forward = PhaseCode(
-        program.equations[:turn],
-        program.constants,
+        flat.equations[:turn],
+        flat.constants,
         inputs,
-        loads={Link(before[0], here[0]): program.inputs[: len(stage.received)]} if index else {},
-        stores={} if last else {Link(here[0], after[0]): sent},
+        loads={_message(Kind.FORWARD, index - 1, index): flat.inputs[: len(stage.received)]} if index else {},
+        stores={} if last else {_message(Kind.FORWARD, index, index + 1): sent},
         writes=dict(zip(stage.writes, rest, strict=False)),
-        results=[*sent[:results], *sent[results + 1 :]] if last else (),
+        results=results,
+        weighting=weighting,
     )
     if not traced.training:
         return Differentiated(forward, None), []
 
     # A gradient that is always zero is not sent: 0 * inf in the stage before would make it NaN.
-    zeros = _constant_zeros(program)
+    zeros = _constant_zeros(flat)
     found = zip(varied, rest[len(stage.writes) :], strict=True)
     gradients = {var: atom for var, atom in found if not _is_zero(atom, zeros)}
     returned = [i for i, var in enumerate(stage.received) if var in gradients]
-    seeds = program.inputs[len(primals) :]
-    weight = [sent[-1] if last else seeds[-1]] if traced.weighted else []
+    seeds = flat.inputs[len(primals) :]
+    # A micro-batch's weight starts in the last stage, and travels back at the end of each message.
+    weight = [weighting.divisor if weighting else seeds[-1]] if traced.weighted else []
     message = [*(gradients[stage.received[i]] for i in returned), *weight]
     backward = PhaseCode(
-        program.equations[turn + 1 :],
-        program.constants,
+        flat.equations[turn + 1 :],
+        flat.constants,
         inputs | {seeds[0]: Input(Role.LOSS_SCALE, 0)} if last else inputs,
-        loads={} if last else {Link(after[1], here[1]): seeds},
-        stores={Link(here[1], before[1]): message} if index else {},
+        loads={} if last else {_message(Kind.BACKWARD, index + 1, index): seeds},
+        stores={_message(Kind.BACKWARD, index, index - 1): message} if index else {},
         gradients={traced.inputs[var].position: gradients[var] for var in direct if var in gradients},
         gradient_weight=weight[0] if weight else None,
     )
     return Differentiated(forward, backward, stage.has_checkpoints), returned
 
 
-def _constant_zeros(program: Program) -> set[Var]:
+def _message(kind: Kind, sender: int, receiver: int) -> Link:
+    return Link(Phase(kind, sender), Phase(kind, receiver))
+
+
+def _constant_zeros(flat: FlatJaxpr) -> set[Var]:
     zeros: set[Var] = set()
-    for equation in program.equations:
+    for equation in flat.equations:
         copies = equation.primitive in (*VIEWS, primitives.convert_element_type_p)
         if copies and _is_zero(equation.invars[0], zeros):
             zeros.update(equation.outvars)
@@ -210,16 +224,14 @@ def slice_phases(
 ) -> dict[Phase, PhaseCode]:
     codes = {}
     for index, both in enumerate(passes):
-        phases = [Phase(kind, index) for kind in Kind]
-        chain = [both.forward]
+        forward, backward, late = (Phase(kind, index) for kind in Kind)
+        codes[forward] = both.forward
         if both.backward is not None:
             recompute = index in recomputed and not both.checkpointed
-            chain = list(_join(both.forward, both.backward, Link(*phases[:2]), recompute))
+            codes[forward], codes[backward] = _join(both.forward, both.backward, Link(forward, backward), recompute)
             if split_backward:
-                chain[1:] = _join(*_split(chain[1]), Link(*phases[1:]), recompute=False)
-        for phase, code in zip(phases, chain, strict=False):
-            codes[phase] = _tidy(code)
-    return codes
+                codes[backward], codes[late] = _join(*_split(codes[backward]), Link(backward, late), recompute=False)
+    return {phase: _tidy(code) for phase, code in codes.items()}
 
 
 def _join(early: PhaseCode, late: PhaseCode, link: Link, recompute: bool) -> tuple[PhaseCode, PhaseCode]:

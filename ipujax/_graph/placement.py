@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 
-from ipujax._graph.program import descendants, is_named, needed_for, nested, shape_of, variables
+from ipujax._graph.equations import descendants, is_named, needed_for, nested, shape_of, variables
 from ipujax._graph.source import source_line
 from ipujax._graph.traced import Role, Traced
 from ipujax._marks import CHECKPOINT, STAGE_ENTRY, STAGE_SCOPE
@@ -33,8 +33,8 @@ def live_equations(traced: Traced) -> tuple[list[JaxprEqn], list[bool]]:
     Work on weights alone floats, or weights would turn into messages. So does work on random state
     alone, which every stage can repeat exactly.
     """
-    outputs = [*traced.program.outputs, *traced.writes.values()]
-    equations = needed_for(traced.program.equations, outputs, effects=True)
+    outputs = [*traced.jaxpr.outputs, *traced.writes.values()]
+    equations = needed_for(traced.jaxpr.equations, outputs, effects=True)
     for equation in equations:
         _refuse_nested(equation, CHECKPOINT, "ipujax.checkpoint", "use ipujax.scan(..., checkpoints=k)")
     effectful = [var for equation in equations if equation.effects for var in equation.outvars]
@@ -49,7 +49,7 @@ def place_by_marks(traced: Traced) -> Placement:
     marks: dict[int, int | None] = {}
     before: dict[int, int] = {}
     current = 0
-    for equation in traced.program.equations:
+    for equation in traced.jaxpr.equations:
         _refuse_nested(equation, STAGE_ENTRY, "ipujax.stage", "write the layers as a Python loop")
         found = _SCOPE.findall(str(equation.source_info.name_stack))
         current = int(found[-1]) if found else current
@@ -161,7 +161,7 @@ def reduces_to_scalar(equation: JaxprEqn) -> bool:
 def _bookkeeping(traced: Traced, equations: list[JaxprEqn]) -> set[int]:
     """The equations that only keep running state up to date. Marks do not bind them."""
     from_state = descendants(equations, traced.with_role(Role.RUNNING))
-    visible = {id(equation) for equation in needed_for(equations, traced.program.outputs, effects=True)}
+    visible = {id(equation) for equation in needed_for(equations, traced.jaxpr.outputs, effects=True)}
     return {i for i, e in enumerate(equations) if id(e) not in visible and not from_state.isdisjoint(e.outvars)}
 
 

@@ -13,7 +13,7 @@ _LAYERS = tuple(f"{_OURS}{name}{os.sep}" for name in ("models", "nn"))
 
 def source_line(*equations: JaxprEqn) -> str:
     """The innermost caller that is not a library, as `file:line (function)`, of the first that has one."""
-    tracebacks: list[Any] = [equation.source_info.traceback for equation in equations]
+    tracebacks: list[Any] = [equation.source_info.traceback for equation in equations]  # JAX exports no such type
     for frame in (frame for traceback in tracebacks if traceback for frame in traceback.frames):
         if not _is_library(frame.file_name):
             return f"{frame.file_name}:{frame.line_num} ({frame.function_name})"

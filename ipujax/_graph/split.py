@@ -6,8 +6,8 @@ from itertools import groupby
 
 from jax.extend.core import Var, primitives
 
+from ipujax._graph.equations import shape_of, variables
 from ipujax._graph.placement import Placement, live_equations, reduces_to_scalar, settle
-from ipujax._graph.program import shape_of, variables
 from ipujax._graph.traced import Role, Traced, is_under
 
 

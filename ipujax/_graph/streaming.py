@@ -5,13 +5,12 @@ and rearranging the rows inside its body copies only a segment of them.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._graph.program import VIEWS, Values, bind, needed_for, opened, run, scan_operands, variables
+from ipujax._graph.equations import VIEWS, Values, bind, needed_for, opened, run, scan_operands, variables
 from ipujax._marks import SEGMENTS_SCOPE
 
 _REARRANGEMENTS = (*VIEWS, primitives.slice_p, primitives.convert_element_type_p)
@@ -32,13 +31,16 @@ def rearrangements(equations: list[JaxprEqn], sources: Iterable[Var]) -> list[Ja
 
 
 def run_streaming(
-    batch: Mapping[Var, Callable[[jax.Array], Any]], micro_batch: jax.Array, equations: list[JaxprEqn], values: Values
+    batch: Mapping[Var, Callable[[jax.Array], jax.Array]],
+    micro_batch: jax.Array,
+    equations: list[JaxprEqn],
+    values: Values,
 ) -> None:
     """As `run`. `batch` has, for each input from the batch, a function that selects a micro-batch of it."""
     views = rearrangements(equations, batch)
     rearranged = {*batch, *(var for equation in views for var in equation.outvars)}
 
-    def apply(equation: JaxprEqn, arguments: list[Any]) -> list[Any]:
+    def apply(equation: JaxprEqn, arguments: list[jax.Array]) -> list[jax.Array]:
         if not runs_in_segments(equation):
             return bind(equation, arguments)
         body, options = opened(equation.params["jaxpr"]), equation.params
@@ -48,7 +50,7 @@ def run_streaming(
         if not streamed:
             return bind(equation, arguments)
 
-        def step(carry: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
+        def step(carry: list[jax.Array], inputs: tuple[jax.Array, list]) -> tuple[list[jax.Array], list[jax.Array]]:
             index, xs = inputs
             # Tied to the step, or XLA would move the selection back out of the loop.
             which, index = jax.lax.optimization_barrier((micro_batch, index))

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from ipujax._graph.program import (
+from ipujax._graph.equations import (
     Atom,
-    Program,
+    FlatJaxpr,
     flatten,
     needed_for,
     nested,
@@ -20,6 +20,8 @@ from ipujax._graph.program import (
     shape_of,
     variables,
 )
+
+Leaf = TypeVar("Leaf")
 
 
 class Role(StrEnum):
@@ -37,46 +39,63 @@ class Input(NamedTuple):
     position: int  # among the weights, the frozen weights, the batch's leaves or the state
 
 
-class Arguments(NamedTuple):
+class Arguments(NamedTuple, Generic[Leaf]):
     """A traced function's flat inputs, or one fact about each of them."""
 
-    weights: Sequence[Any]
-    frozen: Sequence[Any]
-    state: Sequence[Any]
-    batch: Sequence[Any]
+    weights: list[Leaf]
+    frozen: list[Leaf]
+    state: list[Leaf]
+    batch: list[Leaf]
 
 
 def is_under(name: str, path: str) -> bool:
     return f"{name}/".startswith(f"{path.strip('/')}/")
 
 
+class Weighting(NamedTuple, Generic[Leaf]):
+    """How much a micro-batch counts under a `Weighted` loss."""
+
+    amount: Leaf  # the loss's count
+    divisor: Leaf  # what the objective was divided by: the same, unless that is zero
+
+
 class Outcome(NamedTuple):
     """What a traced function returns."""
 
     results: Any  # a pytree, collected for every micro-batch
-    state: Sequence[Any]
-    objective: Any = None  # the scalar to differentiate
-    weighting: Any = None  # if micro-batches count unequally: the count, and the objective's divisor
+    state: list[jax.Array]
+    objective: jax.Array | None = None  # the scalar to differentiate
+    weighting: Weighting[jax.Array] | None = None
 
 
 @dataclass(frozen=True)
 class Traced:
     """Attributes:
-    program: Its outputs are the results' leaves, then any objective and weighting.
+    jaxpr: Its outputs are the results' leaves, then any objective and weighting.
     writes: The new value of each running state, by position.
     advance: Maps the whole state to the clocks' values one micro-batch later.
     """
 
-    program: Program
+    jaxpr: FlatJaxpr
     inputs: dict[Var, Input]
-    shapes: Arguments
-    names: Arguments
-    results: Any
+    shapes: Arguments[jax.ShapeDtypeStruct]
+    names: Arguments[str]
+    result_tree: jax.tree_util.PyTreeDef
     training: bool
     weighted: bool
     writes: dict[int, Atom]
     clocks: list[int]
-    advance: Callable[..., list[Any]]
+    advance: Callable[..., list[jax.Array]]
+
+    @property
+    def result_count(self) -> int:
+        return self.result_tree.num_leaves
+
+    def name_outputs(self, outputs: Sequence[Atom]) -> tuple[Sequence[Atom], Atom | None, Weighting[Atom] | None]:
+        """The results, the objective and the weighting, from a list like the jaxpr's outputs."""
+        results, rest = outputs[: self.result_count], list(outputs[self.result_count :])
+        objective = rest.pop(0) if self.training else None
+        return results, objective, Weighting(*rest) if self.weighted else None
 
     def with_role(self, *roles: Role) -> dict[Var, int]:
         return {var: source.position for var, source in self.inputs.items() if source.role in roles}
@@ -89,20 +108,25 @@ class Traced:
         """Running state that the objective reads, through which the replica count reaches the weights."""
         if not self.writes:
             return []
-        objective = self.program.outputs[len(jax.tree.leaves(self.results))]
+        objective = self.jaxpr.outputs[self.result_count]
         running = self.with_role(Role.RUNNING)
-        return [
-            self.names.state[running[var]] for var in prune(self.program.equations, [objective])[1] if var in running
-        ]
+        return [self.names.state[running[var]] for var in prune(self.jaxpr.equations, [objective])[1] if var in running]
 
 
-def trace_micro_batch(function: Callable[[Arguments], Outcome], shapes: Arguments, names: Arguments) -> Traced:
+def trace_micro_batch(
+    function: Callable[[Arguments[jax.Array]], Outcome], shapes: Arguments[jax.ShapeDtypeStruct], names: Arguments[str]
+) -> Traced:
     jaxpr, outcome = jax.make_jaxpr(function, return_shape=True)(shapes)
-    program = flatten(jaxpr, final=False)
-    own = jax.tree.unflatten(jax.tree.structure(shapes), program.inputs)
-    made = jax.tree.unflatten(jax.tree.structure(outcome), program.outputs)
+    flat = flatten(jaxpr, final=False)
+    if any(isinstance(value, jax.core.Tracer) for value in flat.constants.values()):
+        raise ValueError(
+            "The model or loss closes over a JAX value that was computed in a trace, such as that of the function "
+            "that made the model. Keep it in an nnx.Variable, compute it with NumPy, or pass Trainer the model itself."
+        )
+    own = jax.tree.unflatten(jax.tree.structure(shapes), flat.inputs)
+    made = jax.tree.unflatten(jax.tree.structure(outcome), flat.outputs)
     changed = {i: new for i, new in enumerate(made.state) if new is not own.state[i]}
-    clocks = _find_clocks(program, own, changed)
+    clocks = _find_clocks(flat, own, changed)
     writes = {i: new for i, new in changed.items() if i not in clocks}
 
     inputs = {var: Input(Role.WEIGHT, i) for i, var in enumerate(own.weights)}
@@ -111,17 +135,17 @@ def trace_micro_batch(function: Callable[[Arguments], Outcome], shapes: Argument
     for i, var in enumerate(own.state):
         inputs[var] = Input(Role.CLOCK if i in clocks else Role.RUNNING if i in writes else Role.FIXED, i)
 
-    ticking, sources = prune(program.equations, [changed[i] for i in clocks])
+    ticking, sources = prune(flat.equations, [changed[i] for i in clocks])
 
-    def advance(*state: Any) -> list[Any]:
-        return ticking(*read(program.constants | dict(zip(own.state, state, strict=True)), sources))
+    def advance(*state: jax.Array) -> list[jax.Array]:
+        return ticking(*read(flat.constants | dict(zip(own.state, state, strict=True)), sources))
 
     return Traced(
-        program=replace(program, outputs=jax.tree.leaves(made._replace(state=()))),
+        jaxpr=replace(flat, outputs=jax.tree.leaves(made._replace(state=()))),
         inputs=inputs,
         shapes=shapes,
         names=names,
-        results=outcome.results,
+        result_tree=jax.tree.structure(outcome.results),
         training=outcome.objective is not None,
         weighted=outcome.weighting is not None,
         writes=writes,
@@ -130,10 +154,10 @@ def trace_micro_batch(function: Callable[[Arguments], Outcome], shapes: Argument
     )
 
 
-def _find_clocks(program: Program, own: Arguments, changed: dict[int, Atom]) -> list[int]:
+def _find_clocks(flat: FlatJaxpr, own: Arguments[Var], changed: dict[int, Atom]) -> list[int]:
     """The changed state whose new value follows from such state alone, so can be known in advance."""
     clocks = dict(changed)
-    equations = needed_for(program.equations, changed.values())
+    equations = needed_for(flat.equations, changed.values())
     while True:
         running = [own.state[i] for i in changed if i not in clocks]
         tainted = _dependent(equations, [*own.weights, *own.frozen, *own.batch, *running], clocks.values())

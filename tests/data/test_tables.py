@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from ipujax.data import DataError, _lines, imdb_reviews
+from ipujax.data import DataError, _text, imdb_reviews
 
 ROWS = [
     ("A fine film, with a “café” scene", 1),
@@ -178,7 +178,7 @@ def test_a_huge_file_is_refused_by_its_size(tmp_path):
 
 
 def test_the_total_limit_counts_unzipped_bytes_and_stops_the_reading(read, monkeypatch):
-    monkeypatch.setattr(_lines, "MAX_TOTAL_BYTES", len(CLEAN.encode()))
+    monkeypatch.setattr(_text, "MAX_TOTAL_BYTES", len(CLEAN.encode()))
     assert read(FORMS["gzip"]) == sorted(ROWS)
     # Reading on would reach the damage and report that instead.
     for content in (gzip.compress(CLEAN.encode() + b"\n"), gzip.compress(CLEAN.encode() * 20_000)[:-10]):

@@ -15,14 +15,14 @@ from zoo import Noisy, chain, column, just_w, mse, pairs, run_python, scalar_tra
 
 import ipujax
 from ipujax import Layout, Precision, Trainer, Weighted, stage
-from ipujax._engine.executables import Executables
+from ipujax._executors.spmd.executor import SpmdExecutor
 
 SGD = optax.sgd(0.1)
 
 
 @pytest.fixture
 def no_compiling(monkeypatch):
-    monkeypatch.setattr(Executables, "_compile", lambda *_: pytest.fail("compiled"))
+    monkeypatch.setattr(SpmdExecutor, "_compile", lambda *_: pytest.fail("compiled"))
 
 
 @pytest.mark.parametrize(
@@ -180,18 +180,15 @@ def test_a_step_that_fails_at_run_time_leaves_the_weights_whole():
 
 def test_ctrl_c_between_dispatch_and_keeping_the_result_loses_nothing(monkeypatch):
     trainer, twin = (Trainer(chain(2), mse, SGD) for _ in range(2))
-    compiled = Executables.update
+    update = SpmdExecutor.update
 
-    def interrupted(program, updates):
-        def call(*arguments):
-            result = compiled(program, updates)(*arguments)
-            os.kill(os.getpid(), signal.SIGINT)
-            return result
-
-        return call
+    def interrupted(*arguments):
+        result = update(*arguments)
+        os.kill(os.getpid(), signal.SIGINT)
+        return result
 
     with monkeypatch.context() as patch:
-        patch.setattr(Executables, "update", interrupted)
+        patch.setattr(SpmdExecutor, "update", interrupted)
         with pytest.raises(KeyboardInterrupt):
             trainer.step(pairs(2))
     trainer.step(pairs(2))

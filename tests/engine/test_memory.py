@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from oracle import PlainLoop, assert_close
-from zoo import SCHEDULES, Chain, chain, mse, pairs
+from zoo import SCHEDULES, Chain, chain, executor_of, mse, pairs
 
 import ipujax
 from experiments import lstm_split
@@ -97,7 +97,7 @@ def test_checkpoint_marks_lower_a_deep_stages_temporaries(schedule):
 @pytest.mark.parametrize("rows", [512, 8192])
 def test_rewriting_matmuls_for_speed_costs_little_memory(rows, monkeypatch):
     rewritten = plan(lambda: Deep(False), rows, 256, count=2).memory.temporary_bytes
-    monkeypatch.setattr("ipujax._graph.rewrite.contracts_rows", lambda _: False)
+    monkeypatch.setattr("ipujax._rewrites.cpu.contracts_rows", lambda _: False)
     assert rewritten <= 1.1 * plan(lambda: Deep(False), rows, 256, count=2).memory.temporary_bytes
 
 
@@ -173,7 +173,7 @@ def test_sharding_and_offload_change_the_bytes_held_and_not_the_results():
         for _ in range(3):
             trainer.step(batch)
         held = np.array([bytes_on(device, kind) for kind in ("device", "pinned_host")]) - before
-        assert trainer._core.resident.state.weights[0].sharding.is_fully_replicated
+        assert trainer._store.assembled().weights[0].sharding.is_fully_replicated
         return held, (trainer.model, trainer.ema_model, trainer.optimizer_state), trainer.plan(batch).memory
 
     whole, quarter, counts = 4 * (64 + 7), 4 * (16 + 2), 2 * 4
@@ -189,7 +189,7 @@ def test_sharding_and_offload_change_the_bytes_held_and_not_the_results():
 def test_the_program_does_not_grow_with_the_micro_batches_and_moves_data_by_ppermute():
     def text(count):
         trainer = Trainer(chain(3), mse, optax.sgd(1.0), micro_batches=count)
-        return trainer._core.programs.training(ipujax._train.batch.as_batch(pairs(count))).update().as_text()
+        return executor_of(trainer, pairs(count)).compiled().as_text()
 
     few, many = text(8), text(256)
     assert many.count("\n") == pytest.approx(few.count("\n"), rel=0.05)

@@ -9,20 +9,19 @@ import optax
 import pytest
 from flax import nnx
 from oracle import PlainLoop, assert_close
-from zoo import mse, pairs
+from zoo import executor_of, mse, pairs
 
 import ipujax
 from experiments import fashion_cnn
 from ipujax import Layout, Precision, Trainer
-from ipujax._graph.program import PRODUCTS, nested
-from ipujax._train.batch import as_batch
+from ipujax._graph.equations import PRODUCTS, nested
 
 SGD = optax.sgd(0.1)
 HALF_PARTIALS = Precision(compute="float16", partials="float16")
 
 
 def operand_types(trainer, batch):
-    codes = trainer._core.programs.training(as_batch(batch)).pipeline.codes.values()
+    codes = executor_of(trainer, batch).program.phases.values()
     equations = [e for code in codes for outer in code.equations for e in (outer, *nested(outer))]
     return [atom.aval.dtype.name for e in equations if e.primitive in PRODUCTS for atom in e.invars]
 
@@ -71,8 +70,8 @@ def test_operands_and_results_are_rounded_in_both_passes(compute):
 @pytest.mark.parametrize(("mode", "dtype"), [("mixed", "f16"), ("float32", "f32")])
 def test_the_cnn_program_takes_the_types_it_says(mode, dtype):
     trainer = fashion_cnn.make_trainer(fashion_cnn.parser.parse_args([mode]))
-    program = trainer._core.programs.training(as_batch((np.zeros((2, 28, 28), "u1"), np.zeros(2, int))))
-    text = jax.jit(program._update).lower(*program._arguments(), True).as_text()
+    executor = executor_of(trainer, (np.zeros((2, 28, 28), "u1"), np.zeros(2, int)))
+    text = executor.trace_update().lower().as_text()
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)", text)
     assert len(products) >= 8
     assert set(products) == {(dtype, dtype)}

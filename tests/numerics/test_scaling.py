@@ -123,7 +123,7 @@ def test_small_additions_stall_in_float16_unless_rounded_stochastically():
     assert (add_ten_thousand_times(False).model == 0.25).all()
     trainer = add_ten_thousand_times(True, replicas=2)
     assert np.mean(trainer.model, dtype=float) == pytest.approx(1, abs=0.01)
-    first, second = (shard.data for shard in trainer._core.resident.state.weights[0].addressable_shards)
+    first, second = (shard.data for shard in trainer._store.assembled().weights[0].addressable_shards)
     assert_same(first, second)
     assert_same(trainer.model, add_ten_thousand_times(True).model)
 

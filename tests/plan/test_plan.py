@@ -7,13 +7,14 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from zoo import Chain, chain, mse, pairs
+from zoo import Chain, chain, executor_of, mse, pairs
 
 import ipujax
 from experiments import ema_regression, fashion_cnn, imdb, lstm_split, transformer
 from ipujax import Layout, Trainer, models
-from ipujax._engine.executables import Executables
-from ipujax._train.batch import as_batch, to_devices
+from ipujax._executors.spmd.batches import to_devices
+from ipujax._executors.spmd.executor import SpmdExecutor
+from ipujax._running.batch import as_batch
 
 SGD = optax.sgd(0.1)
 
@@ -77,7 +78,7 @@ def carried_bytes(program):
             if equation.primitive.name == "shard_map":
                 return [e for e in equation.params["jaxpr"].eqns if e.primitive.name == "scan"][-1]
 
-    loop = find(jax.make_jaxpr(program._update)(*program._arguments(), True))
+    loop = find(program.trace_update().jaxpr)
     return sum(var.aval.size * var.aval.dtype.itemsize for var in loop.outvars)
 
 
@@ -100,8 +101,8 @@ def carried_bytes(program):
 def test_counted_buffers_are_the_real_ones_and_scratch_is_not_negative(name, layout):
     model, loss_fn, batch = reference(name)
     trainer = Trainer(model, loss_fn, optax.adam(1e-3), micro_batches=4, ema=0.9, layout=layout)
-    memory, program = trainer.plan(batch).memory, trainer._core.programs.training(as_batch(batch))
-    counted, (state, _) = memory.per_device, trainer._core.resident.arguments(program)
+    memory, program = trainer.plan(batch).memory, executor_of(trainer, batch)
+    counted, state = memory.per_device, trainer._store.assembled(program.storage)
 
     def held(tree):
         return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
@@ -117,7 +118,7 @@ def test_counted_buffers_are_the_real_ones_and_scratch_is_not_negative(name, lay
     assert counted["weights"] == held(state.weights) + working
     assert counted["optimizer"] == held(state.optimizer)
     assert counted["ema"] + memory.offloaded == held(state.ema)
-    assert counted["batch"] == held(jax.device_put(to_devices([as_batch(batch)], program.batch_shapes())))
+    assert counted["batch"] == held(jax.device_put(to_devices([as_batch(batch).leaves], program.batch_shapes())))
     losses_and_counts = carried_bytes(program) - counted["gradients"] - counted["stash"] - counted["messages"]
     assert 0 <= losses_and_counts <= 4 * (4 * 4 + 8)
     assert counted["scratch"] >= 0
@@ -135,7 +136,7 @@ def test_a_model_too_big_to_allocate():
 
 def test_a_layout_over_budget_is_refused_with_the_stage_the_bytes_and_a_remedy(monkeypatch):
     trainer = Trainer(Chain([4, 8], [8, 1000, 1000]), mse, SGD, micro_batches=2, layout=Layout(budget=1_000_000))
-    monkeypatch.setattr(Executables, "_compile", lambda *_: pytest.fail("compiled"))
+    monkeypatch.setattr(SpmdExecutor, "_compile", lambda *_: pytest.fail("compiled"))
     with pytest.raises(ValueError, match=r"at least .* MiB.*1,000,000 bytes.*stage 1 \(weights 3.9 MiB.*split=n"):
         trainer.fit([pairs(2, out=1000)])
     assert trainer.updates == 0

@@ -7,12 +7,11 @@ import optax
 import pytest
 from flax import nnx
 from oracle import assert_close
-from zoo import Chain, chain, mse, pairs
+from zoo import Chain, chain, executor_of, mse, pairs
 
 from experiments import transformer
 from ipujax import Layout, Trainer, models
-from ipujax._plan.stages import summarise_stages
-from ipujax._train.batch import as_batch
+from ipujax._planning.stages import summarise_stages
 
 SGD = optax.sgd(0.1)
 
@@ -20,8 +19,8 @@ SGD = optax.sgd(0.1)
 def stages_of(model, loss_fn, batch, count=1, **layout):
     """The plan's stages, without compiling."""
     trainer = Trainer(model, loss_fn, SGD, micro_batches=count, layout=Layout(**layout))
-    pipeline = trainer._core.programs.training(as_batch(batch)).pipeline
-    return summarise_stages(pipeline.traced, pipeline.codes, pipeline.schedule.mapping)
+    executor = executor_of(trainer, batch)
+    return summarise_stages(executor.program, executor.pacing.schedule.mapping)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -153,11 +153,16 @@ def test_the_transformer_reads_each_encoding(tmp_path, text, encoding):
     assert transformer.read_texts(tmp_path / "text") == text.splitlines()
 
 
-@pytest.mark.parametrize("content", [b"a\0b\0", b"\x81\x8d", "déjà vu é".encode()[:-1], "ab".encode("utf-16")[:-1]])
+@pytest.mark.parametrize("content", [b"a\0b\0", "ab".encode("utf-16")[:-1]])
 def test_the_transformer_refuses_what_it_would_misread(tmp_path, content):
     (tmp_path / "text").write_bytes(content)
-    with pytest.raises(ValueError, match="is not text, is cut off"):
+    with pytest.raises(ValueError, match=r"line \d: .*Save it as UTF-8"):
         transformer.read_texts(tmp_path / "text")
+
+
+def test_the_transformer_reads_a_corpus_that_was_cut_in_mid_character(tmp_path):
+    (tmp_path / "text").write_bytes("déjà vu\nvoilà".encode()[:-1])
+    assert transformer.read_texts(tmp_path / "text") == ["déjà vu", "voil\ufffd"]
 
 
 def test_the_transformer_refuses_a_huge_text(tmp_path):

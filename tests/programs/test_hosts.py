@@ -2,13 +2,17 @@
 
 import json
 import signal
+import socket
+from contextlib import ExitStack
 
+import optax
 import pytest
+from flax import nnx
 from job import everything, make_data, make_trainer
-from oracle import assert_close
-from zoo import ROOT, pairs, run_python
+from oracle import PlainLoop, assert_close
+from zoo import ROOT, Noisy, mse, pairs, run_python, start_python
 
-from ipujax import Layout
+from ipujax import Layout, Trainer
 from ipujax.launch import _parse
 
 JOB = ROOT / "tests/job.py"
@@ -54,6 +58,92 @@ def test_a_killed_process_ends_the_job_and_a_restart_resumes(tmp_path, process, 
     assert_close(restored(tmp_path), everything(whole))
 
 
+def run_by_hand(script, devices, *arguments):
+    """Each process's output. `devices` has the number in each."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        joining = ["-m", "ipujax.launch", "--supervised", "--coordinator", f"127.0.0.1:{free.getsockname()[1]}"]
+    with ExitStack() as running:
+        jobs = []
+        for index, count in enumerate(devices):
+            own = ["-n", len(devices), "--process-id", index, "--ipus", count, script, *arguments]
+            jobs.append(running.enter_context(start_python(*joining, *own, stdin=-1)))
+            running.callback(jobs[-1].kill)
+        statuses, outputs = [job.wait(300) for job in jobs], [job.stderr.read() for job in jobs]
+    assert statuses == [0] * len(jobs), outputs
+    return outputs
+
+
+OWN_LOADERS = """
+import sys, jax, numpy as np, optax, ipujax, oracle, zoo
+from flax import nnx
+
+class Loader:
+    def __init__(self):
+        self.next = 100 * jax.process_index()
+    def __iter__(self):
+        return self
+    def __next__(self):
+        self.next += 1
+        return zoo.pairs(3)
+    def get_state(self):
+        return self.next
+    def set_state(self, state):
+        self.next = state
+
+loader, layout = Loader(), ipujax.Layout(split=3)
+trainable = nnx.All(nnx.Param, nnx.PathContains("bias"))
+trainer = ipujax.Trainer(zoo.Noisy, zoo.mse, optax.adam(0.01), micro_batches=3, layout=layout, trainable=trainable)
+trainer.fit(loader, updates_per_epoch=2, epochs=int(sys.argv[2]), checkpoint_dir=sys.argv[1], prefetch=0)
+twins = trainer.with_layout(layout), trainer.with_layout(ipujax.Layout(replicas=3))
+trainer.step(zoo.pairs(3))
+oracle.assert_same(twins[0].model, twins[1].model)
+twins[1].export(sys.argv[1] + "/model.safetensors")
+print("loader at", loader.next, file=sys.stderr)
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_of_one_and_two_devices_save_and_each_resumes_its_own_data(tmp_path):
+    (script := tmp_path / "job.py").write_text(OWN_LOADERS)
+    run_by_hand(script, [1, 2], tmp_path / "run", 2)
+    first, second = run_by_hand(script, [2, 1], tmp_path / "run", 3)
+    assert ("loader at 6" in first, "loader at 106" in second) == (True, True)
+    trainable = nnx.All(nnx.Param, nnx.PathContains("bias"))
+    loop, loaded = PlainLoop(Noisy(), mse, optax.adam(0.01), 3, trainable=trainable), Trainer(nnx.eval_shape(Noisy))
+    for _ in range(6):
+        loop.step(pairs(3))
+    loaded.load(tmp_path / "run/model.safetensors")
+    assert_close(loaded.model, loop.model)
+    with pytest.warns(UserWarning, match="2 processes were at different places"):
+        Trainer(Noisy(), mse, optax.adam(0.01), micro_batches=3, trainable=trainable).restore(tmp_path / "run")
+
+
+ONE_FULL_DISK = """
+import resource, signal, sys, jax, ipujax, job
+
+class FillTheDisk:
+    def on_update(self, trainer, update, logs):
+        if update == 10 and jax.process_index() == 1:
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+
+trainer = job.make_trainer(width=200, layout=ipujax.Layout(split=2))
+trainer.fit(job.make_data(), checkpoint_dir=sys.argv[1])
+try:
+    trainer.fit(job.make_data(), epochs=100, checkpoint_dir=sys.argv[1], callbacks=[FillTheDisk()])
+except OSError as error:
+    print(error, file=sys.stderr)
+"""
+
+
+@pytest.mark.slow
+def test_a_full_disk_in_one_of_two_processes_is_reported_in_both(tmp_path):
+    (script := tmp_path / "full.py").write_text(ONE_FULL_DISK)
+    for output in run_by_hand(script, [1, 1], tmp_path / "run"):
+        assert f"Could not save the checkpoint {tmp_path / 'run/update-00000010'}" in output
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["update-00000005"]
+
+
 @pytest.mark.slow
 def test_an_experiment_runs_unchanged_and_speaks_once():
     out = run_python(*LAUNCH, "-m", "experiments.ema_regression", "--replicas", 4)
@@ -71,6 +161,8 @@ def test_an_experiment_runs_unchanged_and_speaks_once():
         ("-n 2 --process-id 0 job.py", "go together"),
         ("-n 2 --coordinator 127.0.0.1:1 --process-id 2 job.py", "from 0 to 1"),
         ("-n 2 --ipus 0 job.py", "at least 1"),
+        ("-n 1000000000 job.py", "at most 4,096"),
+        ("-n 2 --ipus 1000000000 job.py", "at most 4,096"),
     ],
 )
 def test_bad_arguments(arguments, message, capsys):

@@ -11,13 +11,19 @@ import ipujax
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Each part may import those in earlier groups.
 ORDER = [
-    "_checks _weighted _hosts _display",
-    "_schedule _marks _devices optim data callbacks",
-    "_scan _precision _timeline launch",
-    "_layout _graph nn",
-    "_engine models",
-    "_plan",
-    "_train",
+    "_checks _limits _paths _signals _weighted _hosts",
+    "schedules _marks _devices optim data",
+    "_scan _precision launch",
+    "_graph nn",
+    "_rewrites _state models",
+    "_executors _checkpoints",
+    "_reports",
+    "_layout",
+    "_planning",
+    "_running",
+    "_fit",
+    "_trainer",
+    "callbacks",
     "__init__",
 ]
 
@@ -66,5 +72,6 @@ def test_imports_run_one_way_and_the_schedules_need_no_jax():
             for module in [node.module] if isinstance(node, ast.ImportFrom) else modules:
                 package, part, *_ = [*module.split("."), own]
                 assert "._src" not in module, path
-                assert not (own == "_schedule" and package == "jax"), path
+                assert "spmd" not in module or "spmd" in path.parts or path.match("_executors/__init__.py"), path
+                assert not (own == "schedules" and package == "jax"), path
                 assert package != "ipujax" or part == own or level[part] < level[own], f"{path} imports {module}"

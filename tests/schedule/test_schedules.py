@@ -4,18 +4,21 @@ import pytest
 from zoo import SCHEDULES
 
 from ipujax import Layout
-from ipujax._schedule.schedule import Schedule
-from ipujax._schedule.tables import tick_table
+from ipujax._executors.spmd.ticks import LockStep
+from ipujax.schedules._built_in import built_in
+from ipujax.schedules._schedule import Schedule
+from ipujax.schedules._tasks import Kind, Task
 
 MAPPINGS = [m for stages in range(1, 5) for m in product(range(stages), repeat=stages)]
 MAPPINGS += [(0, 1, 2, 3) * 2, (0, 1, 2, 3, 3, 2, 1, 0), (2, 0, 1) * 3, (2, 0, 1, 1, 0, 2), tuple(range(8))]
 
 
-def play(schedule, training):
+def play(lock_step, training):
     """Acts the table out with real slots, and returns the tasks in the order they ran."""
+    schedule = lock_step.schedule
     last, done, stashes, inboxes = schedule.stages - 1, [], {}, {}
-    slots = {(*link.source, *link.target): n for link, n in schedule.slots.items()}
-    channels = {(*link.source, *link.target): i for i, c in enumerate(schedule.channels) for link in c.links}
+    slots = {(*link.source, *link.target): n for link, n in lock_step.slots.items()}
+    channels = {(*link.source, *link.target): i for i, c in enumerate(lock_step.channels) for link in c.links}
     splits = schedule.name == "zero_bubble"
 
     def links(kind, s):
@@ -35,11 +38,11 @@ def play(schedule, training):
         if link[1] == link[3]:
             return stashes, (link, m % slots[link])
         channel = channels[link]
-        return inboxes, (channel, schedule.mapping[link[3]], m % schedule.channels[channel].slots)
+        return inboxes, (channel, schedule.mapping[link[3]], m % lock_step.channels[channel].slots)
 
-    for tick in schedule.ticks:
+    for tick in lock_step.ticks:
         outboxes = {}
-        for device, jobs in enumerate(tick):
+        for device, jobs in tick.items():
             for job in jobs:
                 handed, m = set(), job.micro_batch
                 for kind, s in job.phases:
@@ -71,7 +74,7 @@ def play(schedule, training):
 def test_every_small_schedule_is_valid(name, training, recompute, counts):
     kinds = "F" if not training else "FBW" if name == "zero_bubble" else "FB"
     for mapping, count in product(MAPPINGS, counts):
-        done = play(Schedule(name, mapping, count, recompute=recompute, training=training), training)
+        done = play(LockStep(built_in(name, mapping, count, training), recompute), training)
         assert len(done) == len(kinds) * len(mapping) * count
         for phase in product(kinds, range(len(mapping))):
             assert [m for *own, m in done if tuple(own) == phase] == list(range(count))
@@ -85,7 +88,7 @@ def test_graphcore_tick_tables_and_stash_depths(stages, count):
         ("interleaved", 2, 2 * (count + stages - 1), [stages - 1 - s for s in line]),
         ("sequential", 2 * stages, 2 * stages * count, [0] * stages),
     ]:
-        table = tick_table(name, line, count)
+        table = built_in(name, line, count).steps
         assert max(table.values()) + 1 == ticks
         for s, m in product(line, range(count)):
             assert table["F", s, m] == gap * m + s
@@ -128,7 +131,7 @@ def test_bubbles_follow_the_formulas(devices, rounds):
 
 @pytest.mark.parametrize("count", [2, 8])
 def test_1f1b_on_two_devices_keeps_its_order_and_loses_little_to_lock_step(count):
-    done = play(Schedule("1f1b", (0, 1), count, recompute=False, training=True), training=True)
+    done = play(LockStep(built_in("1f1b", (0, 1), count)), training=True)
     assert "".join(kind for kind, stage, _ in done if stage == 0) == "F" + "FB" * (count - 1) + "B"
     assert "".join(kind for kind, stage, _ in done if stage == 1) == "FB" * count
     timeline = Layout(schedule="1f1b").timeline(stages=2, micro_batches=count)
@@ -141,3 +144,23 @@ def test_a_tick_costs_its_slowest_device():
     assert Layout().timeline(stages=2, micro_batches=2, costs=[1, 5]).time == 1 + 15 + 15 + 2 + 2
     assert Layout(replicas=2).timeline(stages=1, micro_batches=8).time == 4 * 3
     assert Layout(schedule="sequential", recompute=True).timeline(stages=2, micro_batches=1).time == 7
+
+
+def orders(*texts):
+    """From words such as "F01": the kind, the stage and the micro-batch."""
+    return [[Task(Kind(word[0]), int(word[1]), int(word[2])) for word in text.split()] for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ("F00 B00", "F10", "lacks the B task of stage 1 for micro-batch 0"),
+        ("F00 F00 B00", "F10 B10", "F task of stage 0 for micro-batch 0 occurs twice"),
+        ("F00 F01 B00", "F10 B10", "micro-batch 1 is no task of this pipeline"),
+        ("F00 F10 B00", "B10", "gives the F task of stage 1 for micro-batch 0 to device 0"),
+        ("F00 B00", "B10 F10", "deadlocks.*B task of stage 1 for micro-batch 0"),
+    ],
+)
+def test_a_schedule_that_cannot_run_names_the_task(first, second, message):
+    with pytest.raises(ValueError, match=message):
+        Schedule("written", (0, 1), 1, orders(first, second))

@@ -16,6 +16,8 @@ from oracle import assert_close, assert_same
 from zoo import ROOT, Noisy, column, just_w, mse, pairs, run_python, scalar_trainer, start_python
 
 from ipujax import Layout, Precision, Trainer
+from ipujax._checkpoints.checksum import checksum_of_part, checksum_of_whole
+from ipujax._state.arrays import Part
 from ipujax.data import Batches
 from ipujax.optim import DynamicScale
 
@@ -189,9 +191,10 @@ def edit(old, new):
     [
         (flip_a_byte, "is damaged"),
         (lambda path: shutil.rmtree(path / "arrays"), "is damaged"),
+        (lambda path: shutil.rmtree(path / "arrays/ocdbt.process_0"), "is damaged"),
         (lambda path: (path / "ipujax.json").write_text("{"), "is damaged"),
         (edit('"taken": 1', '"taken": 2'), "is damaged"),
-        (edit('"format": 1', '"format": 2'), "has format 2.*Upgrade"),
+        (edit('"format": 2', '"format": 3'), "has format 3.*Upgrade"),
         (shutil.rmtree, "Give a path"),
     ],
 )
@@ -202,6 +205,44 @@ def test_a_damaged_checkpoint_is_named_and_changes_nothing(good, tmp_path, damag
     with pytest.raises((ValueError, FileNotFoundError), match=f"copy.*{message}"):
         trainer.restore(tmp_path / "copy")
     assert_same(everything(trainer), before)
+
+
+def test_load_finds_damage_before_it_overwrites_anything(tmp_path):
+    Trainer(Noisy(width=200)).save(tmp_path / "saved")
+    flip_a_byte(tmp_path / "saved")
+    trainer = Trainer(Noisy(width=200))
+    trainer.load({"layers/0/bias": np.ones(200)})
+    before = trainer.model
+    with pytest.raises(ValueError, match=r"is damaged.*fails its checksum"):
+        trainer.load(tmp_path / "saved")
+    assert_same(trainer.model, before)
+
+
+def test_stock_orbax_reads_the_arrays_by_name_and_in_their_true_shapes(tmp_path):
+    import orbax.checkpoint as ocp
+
+    layout = Layout(split=3, replicas=2, shard_optimizer_state=True)  # 7 divides by neither
+    trainer = make_trainer(width=7, layout=layout, trainable=nnx.All(nnx.Param, nnx.Not(nnx.PathContains(2))))
+    trainer.step(pairs(8))
+    trainer.save(tmp_path / "saved")
+    arrays, model = ocp.PyTreeCheckpointer().restore(tmp_path / "saved/arrays"), trainer.model
+    expected = {f"model/layers/{i}/kernel": layer.kernel[...] for i, layer in enumerate(model.layers)}
+    expected["optimizer/0/mu/layers/1/kernel"] = trainer.optimizer_state[0].mu["layers"][1]["kernel"][...]
+    expected |= {"ema/layers/1/bias": trainer.ema_model.layers[1].bias[...], "updates": 1}
+    assert_same({name: arrays[name] for name in expected}, expected)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "bfloat16", "float32", "float64", "complex64"])
+def test_a_checksum_ignores_the_cut_but_sees_every_bit_and_the_order(dtype):
+    array = np.random.default_rng(0).normal(size=(5, 3)).clip(0).astype(jnp.dtype(dtype))
+    whole = checksum_of_whole(array)
+    regions = [(slice(a, b), slice(c, d)) for a, b in ((0, 2), (2, 5)) for c, d in ((0, 1), (1, 3))]
+    assert sum(checksum_of_part(Part(region, array[region])) for region in regions) % 2**64 == whole
+    others = [array[::-1], array.T.reshape(5, 3)]
+    for bit in range(array.nbytes * 8):
+        others.append(changed := array.copy())
+        changed.reshape(-1).view(np.uint8)[bit // 8] ^= 1 << bit % 8
+    assert whole not in map(checksum_of_whole, others)
 
 
 @pytest.mark.parametrize(
@@ -279,9 +320,14 @@ def fixture_trainer():
     )
 
 
-def test_a_version_1_checkpoint_always_loads():
-    path = Path(__file__).parent / "checkpoint-v1"  # after the batches 1, 2 and 3 of the four below
-    assert json.loads((path / "ipujax.json").read_text())["format"] == 1
+@pytest.mark.parametrize(("version", "joined"), [(1, True), (1, False), (2, True)])
+def test_a_checkpoint_of_every_released_format_always_loads(version, joined, tmp_path):
+    fixture = Path(__file__).parent / f"checkpoint-v{version}"  # after the batches 1, 2 and 3 of the four below
+    path = shutil.copytree(fixture, tmp_path / "hidden=[64,64]")
+    assert json.loads((path / "ipujax.json").read_text())["format"] == version
+    if not joined:  # format 1 was left so under such a name
+        (path / "arrays/manifest.ocdbt").unlink()
+        shutil.rmtree(path / "arrays/d")
     trainer = fixture_trainer()
     trainer.restore(path)
     history = trainer.fit(Batches(column(1, 2, 3, 4), 1))

@@ -14,7 +14,7 @@ from oracle import PlainLoop, assert_close, assert_same
 from zoo import Noisy, chain, column, just_w, mse, pairs, scalar_trainer
 
 from ipujax import Layout, Trainer, Weighted
-from ipujax._engine.executables import Executables
+from ipujax._executors.spmd.executor import SpmdExecutor
 from ipujax.callbacks import CSVLogger, EarlyStopping, TensorBoard
 from ipujax.data import Batches
 
@@ -75,8 +75,8 @@ def test_an_epochs_weighted_figures_are_totals_over_counts():
 
 
 def test_each_batch_shape_compiles_once(monkeypatch):
-    compiled, original = [], Executables._compile
-    monkeypatch.setattr(Executables, "_compile", lambda *args: compiled.append(1) or original(*args))
+    compiled, original = [], SpmdExecutor._compile
+    monkeypatch.setattr(SpmdExecutor, "_compile", lambda *args: compiled.append(1) or original(*args))
     echo().fit([np.zeros((2, n)) for n in (1, 2, 1, 2, 1)], epochs=2)
     assert len(compiled) == 2
 

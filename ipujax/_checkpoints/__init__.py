@@ -1,0 +1,1 @@
+"""The files that hold a training state or a model: checkpoints on Orbax, and safetensors."""

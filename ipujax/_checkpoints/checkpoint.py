@@ -1,0 +1,137 @@
+"""Saves and restores a training state, in a form that no layout shows in."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+
+from ipujax._checkpoints.manifest import Json
+from ipujax._checkpoints.reader import CheckpointReader, checksums, shape_of_entry
+from ipujax._checkpoints.writer import Contents
+from ipujax._state.arrays import HeldArray, Part
+from ipujax._state.model import ModelStructure
+from ipujax._state.names import leaf_names, require_distinct
+from ipujax._state.store import StateStore
+from ipujax._state.train_state import RandomState, TrainState
+from ipujax._state.update_rule import UpdateRule
+from ipujax.optim._ema import EmaState
+from ipujax.optim._loss_scale import ScaleState, StaticScale, start_scale
+
+MODEL = "model/"
+
+Value = TypeVar("Value")
+
+
+class _Snapshot(HeldArray):
+    """A copy, in host memory, of this process's parts of an array. It gives each part once, and then lets it go."""
+
+    def __init__(self, array: HeldArray) -> None:
+        self.shape, self.dtype, self.part_shape = array.shape, array.dtype, array.part_shape
+        self._parts = [Part(region, values.copy()) for region, values in array.parts()]
+
+    def parts(self) -> Iterator[Part]:
+        while self._parts:
+            yield self._parts.pop()
+
+
+@dataclass(frozen=True)
+class StateFiles:
+    """Maps between a trainer's state and the named arrays of a checkpoint."""
+
+    structure: ModelStructure
+    rule: UpdateRule
+    store: StateStore
+
+    def contents(self, record: Json, own_record: Json, *, frozen: bool, snapshot: bool) -> Contents:
+        """What to write. Only a `snapshot` outlasts the next update. Without `frozen`, those weights are left out."""
+        positions, unchanging = self._positions(), set(self.store.positions.frozen)
+        arrays = dict(zip(positions, self.store.read(positions.values()), strict=True))
+        left_out = {} if frozen else {MODEL + name: arrays.pop(MODEL + name) for name in self.structure.untrainable()}
+        if snapshot:
+            arrays = {name: a if positions[name] in unchanging else _Snapshot(a) for name, a in arrays.items()}
+        return Contents(arrays, left_out, {"settings": self._settings(), **record}, own_record)
+
+    def open(self, path: Path) -> CheckpointReader:
+        return CheckpointReader(path, self._positions())
+
+    def restore(self, reader: CheckpointReader) -> None:
+        """Reads and checks everything before it changes anything."""
+        positions, saved, scale = self._positions(), reader.manifest.record["settings"], self.rule.loss_scale
+        found, fresh = dict(reader.shapes), {}
+        if scale is None or isinstance(scale, StaticScale) or saved["loss_scale"] != self._settings()["loss_scale"]:
+            found, positions = _without("scale.", found), _without("scale.", positions)
+            starts = zip(self.store.positions.scale or (), start_scale(scale) if scale else (), strict=True)
+            fresh = {position: self.store.home(position).fill(value) for position, value in starts}
+        arrays = self._read(reader, found, positions)
+        for setting, ours in self._settings().items():
+            if saved[setting] != ours:
+                warnings.warn(
+                    f"The checkpoint {reader.path} was trained with {setting}={saved[setting]!r}, and this trainer has "
+                    f"{ours!r}, so the run will not go on exactly as it would have.",
+                    stacklevel=4,
+                )
+        self.store.replace(arrays | fresh)
+
+    def restore_model(self, reader: CheckpointReader) -> None:
+        """The model's arrays alone. The average starts again from them."""
+        found = {name: shape for name, shape in reader.shapes.items() if name.startswith(MODEL)}
+        positions = {name: position for name, position in self._positions().items() if name.startswith(MODEL)}
+        self.store.replace_model(self._read(reader, found, positions))
+
+    def _read(
+        self, reader: CheckpointReader, found: Mapping[str, jax.ShapeDtypeStruct], positions: Mapping[str, int]
+    ) -> dict[int, HeldArray]:
+        left_out = {entry.name: entry for entry in reader.manifest.left_out}
+        found = {**found, **{name: shape_of_entry(entry) for name, entry in left_out.items()}}
+        shapes = jax.tree.leaves(self.store.shapes)
+        for name in sorted({**positions, **found}, key=lambda name: not name.startswith(MODEL)):
+            theirs, ours = _describe(found.get(name)), _describe(shapes[positions[name]] if name in positions else None)
+            if theirs != ours:
+                advice = "Use the same optimizer, ema and trainable, or restore(path, weights_only=True)."
+                if name.startswith(MODEL):
+                    advice = "Build the trainer as it was when this was saved, or take what fits with trainer.load."
+                raise ValueError(
+                    f"The checkpoint {reader.path} has {theirs} for {name}, but this trainer has {ours}. {advice}"
+                )
+        own = dict(zip(left_out, self.store.read(positions[name] for name in left_out), strict=True))
+        for name, checksum in checksums(own).items():
+            if checksum != left_out[name].checksum:
+                raise ValueError(
+                    f"The checkpoint {reader.path} was saved without its frozen weights, and this trainer's {name} is "
+                    "not the one that it was trained with. Load the same base model first, or take the checkpoint's "
+                    "weights regardless with trainer.load."
+                )
+        placed = reader.place({name: self.store.home(p) for name, p in positions.items() if name not in left_out})
+        return {positions[name]: array for name, array in placed.items()}
+
+    def _positions(self) -> dict[str, int]:
+        """The name under which each array is saved, and its position in the store."""
+        shapes, own = self.store.shapes, self.structure.names
+        weights, frozen, state = ([MODEL + name for name in group] for group in own)
+        names = TrainState(
+            weights=weights,
+            frozen=frozen,
+            model_state=state,
+            random=RandomState("random.seed", "random.draws"),
+            optimizer=[f"optimizer/{name}" for name in leaf_names(shapes.optimizer)],
+            ema=shapes.ema and EmaState._make(["ema.updates", [f"ema/{name}" for name in own.weights]]),
+            scale=shapes.scale and ScaleState._make(f"scale.{field}" for field in ScaleState._fields),
+            updates="updates",
+        )
+        require_distinct(flat := jax.tree.leaves(names))
+        return {name: position for position, name in enumerate(flat)}
+
+    def _settings(self) -> Json:
+        kind = None if self.rule.loss_scale is None else type(self.rule.loss_scale).__name__
+        return {"micro_batches": self.rule.micro_batches, "reduction": self.rule.reduction, "loss_scale": kind}
+
+
+def _without(prefix: str, named: Mapping[str, Value]) -> dict[str, Value]:
+    return {name: value for name, value in named.items() if not name.startswith(prefix)}
+
+
+def _describe(shape: jax.ShapeDtypeStruct | None) -> str:
+    return "nothing" if shape is None else f"{shape.dtype}{list(shape.shape)}"

@@ -1,1 +1,0 @@
-"""Runs a schedule over a (replica, stage) mesh."""

@@ -1,0 +1,122 @@
+"""What the rest of ipujax may ask of an executor."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+import chex
+import jax
+import numpy as np
+
+from ipujax._graph.staged import StagedProgram
+from ipujax._state.arrays import HeldArray
+from ipujax._state.figures import Report
+from ipujax._state.store import Storage
+from ipujax._state.train_state import TrainState
+from ipujax.schedules._schedule import Schedule
+from ipujax.schedules._simulation import Costs, Span
+
+Rows = Sequence[np.ndarray | jax.Array]  # the leaves of one batch
+State = TrainState[jax.Array]
+
+
+class Spread(NamedTuple):
+    """The options of a `Layout` that say how the state is spread over devices."""
+
+    replicas: int
+    shard_optimizer_state: bool
+    offload: Sequence[str]
+
+
+class CompiledMemory(NamedTuple):
+    """The compiler's figures for one device, in bytes."""
+
+    peak: int  # arguments + outputs - aliased + temporaries
+    temporary: int
+    offloaded: int  # kept in host memory
+    on_device: int
+
+
+class WaitingBytes(NamedTuple):
+    """The most that waits for one stage's tasks."""
+
+    stash: int
+    messages: int
+
+
+class Pacing(Protocol):
+    """How an executor would work through a schedule. It needs no model and no devices."""
+
+    @property
+    def schedule(self) -> Schedule: ...
+
+    @property
+    def recomputed(self) -> Collection[int]:
+        """The stages that run their forward pass a second time."""
+
+    @property
+    def stash_depths(self) -> list[int]:
+        """For each stage, the most micro-batches that wait for their backward pass."""
+
+    @property
+    def barriers(self) -> int:
+        """How often in an update every device waits for all the others."""
+
+    @property
+    def exchanges(self) -> int:
+        """How many messages a device sends in an update."""
+
+    @property
+    def description(self) -> str:
+        """Completes the caption "As run, ..."."""
+
+    def as_run(self, costs: Costs) -> list[Span]:
+        """When each task runs."""
+
+    def ideally(self, costs: Costs) -> list[Span]:
+        """The same order on each device, waiting for nothing but inputs."""
+
+
+class Executor(Protocol):
+    """Runs one `StagedProgram` under one `Schedule`, for batches of one shape.
+
+    A program with backward phases has `update` and `gradients`; one without has `forward`. Each takes the
+    state that `storage` assembles, and compiles when it is first called.
+    """
+
+    @property
+    def program(self) -> StagedProgram: ...
+
+    @property
+    def pacing(self) -> Pacing: ...
+
+    @property
+    def storage(self) -> Storage: ...
+
+    @property
+    def devices(self) -> np.ndarray:
+        """The JAX devices, by replica and by their number within it."""
+
+    def compile(self, updates: int = 1) -> None:
+        """Compiles ahead of the first call, from shapes alone."""
+
+    def update(self, state: State, batches: Sequence[Rows], armed: bool) -> tuple[State, Report]:
+        """Applies `UpdateRule.apply` for each batch. It may use up `state`, and need not wait for the result.
+
+        The report of several batches has them along a new first axis.
+        """
+
+    def gradients(self, state: State, batch: Rows) -> list[HeldArray]:
+        """What the optimizer would be handed."""
+
+    def forward(self, state: State, batch: Rows, used: int) -> tuple[chex.ArrayTree, list[jax.Array]]:
+        """The results stacked by micro-batch, and the variables with their counters `used` micro-batches further."""
+
+    def whole_batch(self, batch: Rows) -> list[np.ndarray]:
+        """The rows as training sees them, although each process may have been given only its own."""
+
+    def count_buffers(self, updates: int = 1) -> dict[str, int]:
+        """A device's bytes by use. It compiles nothing, and is a lower bound on the total."""
+
+    def waiting_bytes(self, stage: int) -> WaitingBytes: ...
+
+    def compiled_memory(self, updates: int = 1) -> CompiledMemory: ...

@@ -1,0 +1,198 @@
+"""The `Executor` that compiles a whole update, pipeline and optimizer, into one program for all devices."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.stages import Compiled, Traced
+
+from ipujax._executors.protocol import CompiledMemory, Rows, Spread, State, WaitingBytes
+from ipujax._executors.spmd.batches import to_devices
+from ipujax._executors.spmd.mesh import make_mesh
+from ipujax._executors.spmd.options import compiler_options
+from ipujax._executors.spmd.pipeline import BATCH_SPEC, Arrays, Pipeline
+from ipujax._executors.spmd.records import size_in_bytes
+from ipujax._executors.spmd.storage import SpmdStorage
+from ipujax._executors.spmd.ticks import LockStep
+from ipujax._graph.equations import bytes_of, calls_host
+from ipujax._graph.staged import StagedProgram
+from ipujax._state.arrays import HeldArray, Home, ShardedArray
+from ipujax._state.figures import Report
+from ipujax._state.train_state import TrainState
+from ipujax._state.update_rule import BatchOutcome, UpdateRule
+
+Shapes = list[jax.ShapeDtypeStruct]
+
+
+class SpmdExecutor:
+    def __init__(
+        self,
+        program: StagedProgram,
+        pacing: LockStep,
+        rule: UpdateRule,
+        shapes: TrainState[jax.ShapeDtypeStruct],
+        spread: Spread,
+    ) -> None:
+        self.program, self.pacing, self._rule = program, pacing, rule
+        self.pipeline = Pipeline(program, pacing, spread.replicas, rule.reduction)
+        self.mesh = make_mesh(spread.replicas, pacing.schedule.devices)
+        self.devices = self.mesh.devices
+        self.storage = SpmdStorage(shapes, self.mesh, spread, self.pipeline.frozen)
+        # Frozen weights go in as an argument of their own, since everything else is donated.
+        self._changing = self.storage.stored._replace(frozen=[])
+        self._whole = NamedSharding(self.mesh, jax.P())
+        self._donates = True
+        self._updates: dict[int, Compiled] = {}
+        self._batch_shapes: dict[int, Shapes] = {}
+
+    def compile(self, updates: int = 1) -> None:
+        self.compiled(updates)
+
+    def update(self, state: State, batches: Sequence[Rows], armed: bool) -> tuple[State, Report]:
+        rows = to_devices(batches, self.batch_shapes(len(batches)))
+        new, report = self.compiled(len(batches))(state._replace(frozen=[]), state.frozen, rows, self._flags[armed])
+        if not self._donates:
+            jax.block_until_ready((new, report))
+        return new._replace(frozen=state.frozen), report
+
+    def gradients(self, state: State, batch: Rows) -> list[HeldArray]:
+        stored = self._compiled_gradients(state, to_devices([batch], self.batch_shapes()))
+        return list(map(Home.holding, self.storage.homes.weights, stored))
+
+    def forward(self, state: State, batch: Rows, used: int) -> tuple[chex.ArrayTree, Arrays]:
+        return self._compiled_forward(state, to_devices([batch], self.batch_shapes()), np.int32(used))
+
+    def whole_batch(self, batch: Rows) -> list[np.ndarray]:
+        placed = to_devices([batch], self.batch_shapes())
+        whole = [ShardedArray(jnp.asarray(each), each.shape).whole() for each in placed]
+        return [each.reshape(leaf.shape) for each, leaf in zip(whole, batch, strict=True)]
+
+    def count_buffers(self, updates: int = 1) -> dict[str, int]:
+        pipeline, homes = self.pipeline, self.storage.stored
+        working = pipeline.weights.buffers if pipeline.schedule.devices > 1 else ()
+        return {
+            "weights": _bytes_in((homes.weights, homes.frozen)) + bytes_of(working),
+            # A single tick carries nothing to a next one, so its gradients are scratch.
+            "gradients": bytes_of(pipeline.gradients.buffers) if len(self.pacing.ticks) > 1 else 0,
+            "optimizer": _bytes_in(homes.optimizer),
+            "ema": _bytes_in(homes.ema),
+            "state": _bytes_in((homes.variables, homes.scale, homes.updates)),
+            "stash": pipeline.links.stash_bytes,
+            "messages": pipeline.links.message_bytes,
+            "batch": bytes_of(self.batch_shapes(updates)) // pipeline.replicas,
+        }
+
+    def waiting_bytes(self, stage: int) -> WaitingBytes:
+        links = self.pipeline.links
+        sizes = {link: size_in_bytes(links.needs(link)) for link in links.records if link.target.stage == stage}
+        stash = sum(size for link, size in sizes.items() if link.is_stash)
+        return WaitingBytes(stash, messages=sum(sizes.values()) - stash)
+
+    def compiled_memory(self, updates: int = 1) -> CompiledMemory:
+        sizes = self.compiled(updates).memory_analysis()
+        assert sizes is not None
+        passed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        peak, offloaded = passed + sizes.temp_size_in_bytes, _bytes_in(self.storage.stored, offloaded=True)
+        # XLA's CPU backend counts host arrays among the ordinary arguments.
+        on_device = peak if sizes.host_argument_size_in_bytes else peak - offloaded
+        return CompiledMemory(peak, sizes.temp_size_in_bytes, offloaded, on_device)
+
+    def batch_shapes(self, updates: int = 1) -> Shapes:
+        """Several updates' batches are stacked along a new first axis."""
+        if updates not in self._batch_shapes:
+            stacked = [updates] if updates > 1 else []
+            lead = (*stacked, self.pacing.schedule.micro_batches, self.pipeline.replicas)
+            sharding = NamedSharding(self.mesh, jax.P(*[None] * len(stacked), *BATCH_SPEC))
+            self._batch_shapes[updates] = [
+                jax.ShapeDtypeStruct((*lead, *leaf.shape), leaf.dtype, sharding=sharding)
+                for leaf in self.program.traced.shapes.batch
+            ]
+        return self._batch_shapes[updates]
+
+    def compiled(self, updates: int = 1) -> Compiled:
+        """The main program: so many updates or, with no backward phases, the forward pass."""
+        if not self.program.traced.training:
+            return self._compiled_forward
+        if updates not in self._updates:
+            self._updates[updates] = self._compile(self.trace_update(updates))
+        return self._updates[updates]
+
+    def trace_update(self, updates: int = 1) -> Traced:
+        state, armed = self._state_shapes(), jax.ShapeDtypeStruct((), bool, sharding=self._whole)
+        arguments = state._replace(frozen=[]), state.frozen, self.batch_shapes(updates), armed
+        outputs = (jax.tree.map(lambda home: home.sharding, self._changing), self._whole)
+        function = self._update if updates == 1 else self._several_updates
+        jit = partial(jax.jit, function, out_shardings=outputs, keep_unused=True)
+        traced = jit(donate_argnums=0).trace(*arguments)
+        if calls_host(traced.jaxpr):  # if the callback raised, donated weights would be gone
+            self._donates, traced = False, jit().trace(*arguments)
+        return traced
+
+    def _compile(self, traced: Traced) -> Compiled:
+        return traced.lower().compile(compiler_options(self.program, self.mesh))
+
+    def _state_shapes(self) -> TrainState[jax.ShapeDtypeStruct]:
+        return jax.tree.map(lambda home: home.stored, self.storage.stored)
+
+    @cached_property
+    def _flags(self) -> Arrays:
+        """False and True on the mesh, so that `armed` is not sent anew with every update."""
+        home = Home((), jax.ShapeDtypeStruct((), bool, sharding=self._whole), offloaded=False)
+        return [home.fill(np.array(flag)).stored for flag in (False, True)]
+
+    @cached_property
+    def _compiled_gradients(self) -> Compiled:
+        def gradients(state: State, batch: Arrays) -> Arrays:
+            outcome = self.pipeline(self.mesh, state, batch, self._rule.scale_of(state))
+            return self._rule.true_gradients(state, outcome.gradients)
+
+        jit = jax.jit(gradients, out_shardings=[home.sharding for home in self.storage.homes.weights])
+        return self._compile(jit.trace(self._state_shapes(), self.batch_shapes()))
+
+    @cached_property
+    def _compiled_forward(self) -> Compiled:
+        def forward(state: State, batch: Arrays, used: jax.Array) -> tuple[chex.ArrayTree, Arrays]:
+            def advance(_: jax.Array, variables: Arrays) -> Arrays:
+                return self.program.advance_clocks(variables, 1)[0]
+
+            results = self.pipeline(self.mesh, state, batch, jnp.float32(1)).results
+            return results, jax.lax.fori_loop(0, used, advance, state.variables)
+
+        used = jax.ShapeDtypeStruct((), jnp.int32, sharding=self._whole)
+        jit = jax.jit(forward, out_shardings=self._whole, keep_unused=True)
+        return self._compile(jit.trace(self._state_shapes(), self.batch_shapes(), used))
+
+    def _several_updates(
+        self, stored: State, frozen: Arrays, batches: Arrays, armed: jax.Array
+    ) -> tuple[State, Report]:
+        def update(carry: tuple[State, jax.Array], batch: Arrays) -> tuple[tuple[State, jax.Array], Report]:
+            state, halted = carry
+            state, report = self._update(state, frozen, batch, armed, halted)
+            return (state, report.trapped), report
+
+        (stored, _), reports = jax.lax.scan(update, (stored, jnp.asarray(False)), batches)
+        return stored, reports
+
+    def _update(
+        self, stored: State, frozen: Arrays, batch: Arrays, armed: jax.Array, halted: jax.Array | bool = False
+    ) -> tuple[State, Report]:
+        old, homes = jax.tree.map(Home.read, self._changing, stored), self._changing.weights
+        old = old._replace(optimizer=jax.tree.unflatten(self.storage.optimizer_tree, old.optimizer))
+
+        def run_batch(weights: Arrays) -> BatchOutcome:
+            shares = stored.weights if weights is old.weights else list(map(Home.write, homes, weights))
+            state = stored._replace(weights=shares, frozen=frozen)
+            outcome = self.pipeline(self.mesh, state, batch, self._rule.scale_of(stored))
+            return outcome._replace(gradients=list(map(Home.read, homes, outcome.gradients)))
+
+        new, report = self._rule.apply(old, self.program, run_batch, armed, jnp.asarray(halted))
+        new = new._replace(optimizer=jax.tree.leaves(new.optimizer))
+        return jax.tree.map(Home.write, self._changing, new), report
+
+
+def _bytes_in(homes: chex.ArrayTree, offloaded: bool = False) -> int:
+    return sum(home.bytes_per_device for home in jax.tree.leaves(homes) if home.offloaded == offloaded)

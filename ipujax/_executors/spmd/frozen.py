@@ -1,0 +1,109 @@
+"""Frozen weights never meet the optimizer, so their only copy is in the buffers of the devices that use them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from ipujax._executors.spmd.mesh import STAGE
+from ipujax._executors.spmd.packing import Packing, Piece
+from ipujax._graph.equations import bytes_of
+from ipujax._state.arrays import HeldArray, Home, Part, on_host
+
+
+def pack_frozen(shapes: Sequence[jax.ShapeDtypeStruct], used: list[set[int]]) -> Packing:
+    """A weight that no stage uses goes to the device with the most room."""
+    held = [set(own) for own in used]
+    for position in sorted(set(range(len(shapes))).difference(*held)):
+        min(held, key=lambda own: bytes_of(shapes[i] for i in own)).add(position)
+    return Packing(shapes, held)
+
+
+def buffer_spec(packing: Packing) -> jax.P:
+    """Outside the mesh, the devices' buffers are joined along their first axis."""
+    return jax.P(STAGE) if packing.devices > 1 else jax.P()
+
+
+class PackedArray(HeldArray):
+    """A frozen weight, read from the first device that has it. It keeps only its own buffers alive."""
+
+    def __init__(self, owner: "FrozenBuffers", position: int, buffers: dict[int, jax.Array]) -> None:
+        packing = owner.packing
+        holders = [device for device, pieces in enumerate(packing.pieces) if position in pieces]
+        self.owner, self.buffers = owner, {index: buffers[index] for index in owner.buffers_of[position]}
+        self.shape = self.part_shape = packing.shapes[position].shape
+        self.dtype, self._share = packing.shapes[position].dtype, packing.shares[position]
+        self._device, self._pieces = owner.mesh.devices[0, holders[0]], packing.pieces[holders[0]][position]
+
+    def parts(self) -> Iterator[Part]:
+        if self._pieces and self._device.process_index == jax.process_index():
+            rows = np.concatenate([self._local(index)[:, start:stop] for index, start, stop in self._pieces], axis=1)
+            yield Part(tuple(slice(0, length) for length in self.shape), self._share.from_rows(rows))
+
+    def _local(self, index: int) -> np.ndarray:
+        return on_host(next(shard for shard in self.buffers[index].addressable_shards if shard.device == self._device))
+
+
+class FrozenBuffers:
+    """Fills and reads the buffers of a pipeline with several devices.
+
+    Attributes:
+        homes: Where each buffer lives.
+        buffers_of: For each weight, the buffers that hold a piece of it on any device.
+    """
+
+    def __init__(self, packing: Packing, mesh: Mesh) -> None:
+        self.packing, self.mesh, self.homes = packing, mesh, []
+        for buffer in packing.buffers:
+            rows, columns = buffer.shape
+            shape, sharding = (packing.devices * rows, columns), NamedSharding(mesh, buffer_spec(packing))
+            self.homes.append(Home(shape, jax.ShapeDtypeStruct(shape, buffer.dtype, sharding=sharding), False))
+        self.buffers_of: list[set[int]] = [set() for _ in packing.shapes]
+        # By buffer and weight: the device, the piece, and the weight's column at which that piece begins.
+        self._contents: list[dict[int, list[tuple[int, Piece, int]]]] = [defaultdict(list) for _ in self.homes]
+        for device, own in enumerate(packing.pieces):
+            for position, pieces in own.items():
+                column = 0
+                for piece in pieces:
+                    self.buffers_of[position].add(piece.buffer)
+                    self._contents[piece.buffer][position].append((device, piece, column))
+                    column += piece.stop - piece.start
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, FrozenBuffers):
+            return NotImplemented
+        return self is other or (self.mesh, self.packing.pieces) == (other.mesh, other.packing.pieces)
+
+    def unpack(self, buffers: Sequence[jax.Array]) -> list[HeldArray]:
+        by_index = dict(enumerate(buffers))
+        return [PackedArray(self, position, by_index) for position in range(len(self.buffers_of))]
+
+    def pack(self, arrays: dict[int, HeldArray], keys: Sequence[int]) -> list[jax.Array]:
+        """The buffers, filled one at a time. Weight i is `arrays[keys[i]]`, which is replaced once it is packed."""
+        buffers: dict[int, jax.Array] = {}
+        for index, contents in enumerate(self._contents):
+            weights = {position: arrays[keys[position]] for position in contents}
+            kept = self._unchanged(index, list(weights.values()))
+            buffers[index] = self._fill(index, weights) if kept is None else kept
+            for position in contents:
+                if max(self.buffers_of[position]) == index:
+                    arrays[keys[position]] = PackedArray(self, position, buffers)
+        return list(buffers.values())
+
+    def _unchanged(self, index: int, weights: list[HeldArray]) -> jax.Array | None:
+        """The buffer that already holds all these weights where they belong, if there is one."""
+        found = [w.buffers[index] if isinstance(w, PackedArray) and w.owner == self else None for w in weights]
+        return found[0] if all(buffer is found[0] for buffer in found) else None
+
+    def _fill(self, index: int, weights: dict[int, HeldArray]) -> jax.Array:
+        home, rows = self.homes[index], self.packing.devices
+        local = [any(d.process_index == jax.process_index() for d in column) for column in self.mesh.devices.T]
+        joined = np.zeros(home.shape, home.stored.dtype)  # pages of other processes' devices are never touched
+        for position, places in self._contents[index].items():
+            values = self.packing.shares[position].to_rows(weights[position].whole())
+            for device, (_, start, stop), column in places:
+                if local[device]:
+                    joined[device * rows : (device + 1) * rows, start:stop] = values[:, column : column + stop - start]
+        return home.fill(joined).stored

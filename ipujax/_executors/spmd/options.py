@@ -1,0 +1,43 @@
+"""XLA options, set for each program so that nothing global changes."""
+
+import warnings
+from functools import cache
+
+import jax
+from jax.sharding import Mesh
+
+from ipujax._graph.staged import StagedProgram
+
+_NEWEST_MEASURED = (0, 12)
+_EVERY_PROGRAM: dict[str, str | bool] = {
+    # Without it XLA copies every carried buffer at every tick.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    # This pass drops barriers, and with them jax.checkpoint's savings and our hints on what to fuse.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
+# Leaves convolutions to Eigen: YNNPACK takes two to four times as long over a kernel's gradient.
+_CONVOLUTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+}
+
+
+def compiler_options(program: StagedProgram, mesh: Mesh) -> dict[str, str | bool]:
+    if mesh.devices.flat[0].platform != "cpu":
+        return {}
+    if jax.__version_info__[:2] > _NEWEST_MEASURED:
+        return {name: value for name, value in _EVERY_PROGRAM.items() if _is_known(name, value)}
+    return _EVERY_PROGRAM | (_CONVOLUTIONS if program.convolves else {})
+
+
+@cache
+def _is_known(name: str, value: str | bool) -> bool:
+    try:
+        jax.jit(lambda: 0).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        warnings.warn(
+            f"JAX {jax.__version__} refuses the compiler option {name}. Results are unaffected, but training may take "
+            f"more time and memory than with JAX {'.'.join(map(str, _NEWEST_MEASURED))}.",
+            stacklevel=2,
+        )
+        return False
+    return True

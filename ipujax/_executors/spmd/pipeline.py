@@ -1,0 +1,265 @@
+"""One batch through the pipeline: a `shard_map` around a scan over ticks around a switch over jobs.
+
+Each kind of job appears once in the program, so its size does not grow with the micro-batches.
+Collectives stay outside the switch, since devices take different branches.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from ipujax._executors.spmd.frozen import buffer_spec, pack_frozen
+from ipujax._executors.spmd.links import Links, Waiting
+from ipujax._executors.spmd.mesh import REPLICA, STAGE
+from ipujax._executors.spmd.packing import Packing
+from ipujax._executors.spmd.records import Record
+from ipujax._executors.spmd.ticks import LockStep
+from ipujax._graph.equations import Atom, shape_of
+from ipujax._graph.phases import PhaseCode
+from ipujax._graph.staged import StagedProgram
+from ipujax._graph.streaming import run_streaming
+from ipujax._graph.traced import Input, Role, Weighting
+from ipujax._state.train_state import TrainState
+from ipujax._state.update_rule import BatchOutcome
+from ipujax.optim._accumulate import add_gradient, final_factor
+from ipujax.optim._trees import wide_type
+from ipujax.schedules._tasks import Kind, Link, Phase
+
+BATCH_SPEC = P(None, REPLICA)  # leaves are [micro-batch of a replica, replica, rows, ...]
+
+
+Arrays = list[jax.Array]
+Fetch = Callable[["Carry", int, jax.Array, Input], jax.Array]
+
+
+class Carry(NamedTuple):
+    waiting: Waiting
+    gradients: Arrays
+    seen: Arrays  # the weight of what each group of accumulators holds
+    running: dict[int, jax.Array]
+    results: Arrays  # stacked by micro-batch, as is the weighting
+    weighting: Weighting[jax.Array] | None
+
+
+class Collected(NamedTuple):
+    """What leaves the mesh."""
+
+    results: Arrays
+    running: dict[int, jax.Array]
+    gradients: Arrays
+
+
+class Pipeline:
+    """Runs a program's phases on the schedule's devices.
+
+    Attributes:
+        weights, frozen, gradients: Where each device keeps those that its stages use.
+    """
+
+    def __init__(self, program: StagedProgram, lock_step: LockStep, replicas: int, reduction: str) -> None:
+        self.program, self.traced, self.codes = program, program.traced, program.phases
+        self.lock_step, self.schedule = lock_step, lock_step.schedule
+        self.replicas, self.reduction = replicas, reduction
+        shapes, mapping = self.traced.shapes, self.schedule.mapping
+        self.weights = Packing(shapes.weights, self._held(lambda code: code.positions(Role.WEIGHT)))
+        self.frozen = pack_frozen(shapes.frozen, self._held(lambda code: code.positions(Role.FROZEN)))
+        wide = [jax.ShapeDtypeStruct(w.shape, wide_type(w.dtype)) for w in shapes.weights]
+        self.gradients = Packing(wide, self._held(lambda code: code.gradients))
+        loads = {link: list(map(shape_of, v)) for code in self.codes.values() for link, v in code.loads.items()}
+        self.links = Links(lock_step, loads)
+        # Phases on one device that share a weight share its accumulator, and so its running count.
+        adders: dict[tuple[int, int], list[Phase]] = defaultdict(list)
+        for phase, code in self.codes.items():
+            for position in code.gradients:
+                adders[mapping[phase.stage], position].append(phase)
+        self.groups = list(dict.fromkeys(map(tuple, adders.values())))
+        self.group_of = {key: self.groups.index(tuple(phases)) for key, phases in adders.items()}
+        self.owners = {i: mapping[phase.stage] for phase, code in self.codes.items() for i in code.writes}
+
+    def _held(self, positions: Callable[[PhaseCode], Iterable[int]]) -> list[set[int]]:
+        held: list[set[int]] = [set() for _ in range(self.schedule.devices)]
+        for phase, code in self.codes.items():
+            held[self.schedule.mapping[phase.stage]].update(positions(code))
+        return held
+
+    def __call__(self, mesh: Mesh, state: TrainState[jax.Array], batch: Arrays, loss_scale: jax.Array) -> BatchOutcome:
+        """`state` is as it is stored, and so are the gradients that this returns."""
+        count = self.schedule.micro_batches
+        variables, clocks = self.program.advance_clocks(state.variables, count * self.replicas)
+        clocks = {i: each.reshape(count, self.replicas, *each.shape[1:]) for i, each in clocks.items()}
+        shares = [share.spec for share in self.weights.shares]
+        results, running, gradients = jax.shard_map(
+            self._on_device,
+            mesh=mesh,
+            in_specs=(shares, buffer_spec(self.frozen), P(), BATCH_SPEC, BATCH_SPEC, P()),
+            out_specs=Collected(P(), P(), shares if self.traced.training else []),  # type: ignore[arg-type]
+            check_vma=False,  # stock Flax loops do not type-check with it
+        )(state.weights, state.frozen, variables, clocks, batch, loss_scale)
+        variables = [running.get(i, old) for i, old in enumerate(variables)]
+        return BatchOutcome(self.traced.result_tree.unflatten(results), variables, gradients)
+
+    def _empty_carry(self, variables: Arrays) -> Carry:
+        def stacked(atom: Atom) -> jax.Array:
+            return jnp.zeros((self.schedule.micro_batches, *shape_of(atom).shape), shape_of(atom).dtype)
+
+        last = self.codes[Phase(Kind.FORWARD, self.schedule.stages - 1)]
+        return Carry(
+            waiting=self.links.empty(),
+            gradients=[jnp.zeros_like(buffer) for buffer in self.gradients.buffers],
+            seen=[jnp.zeros((), jnp.float32) for _ in self.groups],
+            running={position: variables[position] for position in self.owners},
+            results=list(map(stacked, last.results)),
+            weighting=jax.tree.map(stacked, last.weighting),
+        )
+
+    def _on_device(
+        self,
+        shares: Arrays,
+        frozen: Arrays,
+        variables: Arrays,
+        clocks: dict[int, jax.Array],
+        batch: Arrays,
+        loss_scale: jax.Array,
+    ) -> Collected:
+        weights = self.weights.gather(shares)
+
+        def fetch(carry: Carry, device: int, micro_batch: jax.Array, source: Input) -> jax.Array:
+            role, position = source
+            if role in (Role.BATCH, Role.CLOCK):
+                each = batch[position] if role is Role.BATCH else clocks[position]
+                return jax.lax.dynamic_index_in_dim(each, micro_batch, 0, False, allow_negative_indices=False)[0]
+            if role is Role.WEIGHT:
+                return self.weights.read(weights, device, position)
+            if role is Role.FROZEN:
+                return self.frozen.read(frozen, device, position)
+            return loss_scale if role is Role.LOSS_SCALE else carry.running.get(position, variables[position])
+
+        kinds, table = self._job_table()
+        branches = [partial(self._run_job, phases, fetch) for phases in kinds]
+
+        def lane(carry: Carry, job: jax.Array) -> tuple[Carry, None]:
+            kind, micro_batch = job
+            return jax.lax.switch(kind, branches, carry, micro_batch), None
+
+        def tick(carry: Carry, row: tuple[jax.Array, ...]) -> tuple[Carry, None]:
+            jobs, arrivals = row
+            carry, _ = lane(carry, jobs[0]) if len(jobs) == 1 else jax.lax.scan(lane, carry, jobs)
+            return carry._replace(waiting=self.links.deliver(carry.waiting, arrivals)), None
+
+        device = jax.lax.axis_index(STAGE) if self.schedule.devices > 1 else 0
+        rows = tuple(jnp.asarray(each)[:, device] for each in (table, self.links.arrivals()))
+        carry, _ = jax.lax.scan(tick, self._empty_carry(variables), rows)
+        return self._collect(carry)
+
+    def _job_table(self) -> tuple[list[tuple[Phase, ...]], np.ndarray]:
+        """The kinds of job, idling included, and by tick, device and lane: (kind, micro-batch)."""
+        ticks = self.lock_step.ticks
+        lanes = max(len(jobs) for devices in ticks for jobs in devices.values())
+        kinds: dict[tuple[Phase, ...], int] = {}
+        table = np.zeros((len(ticks), self.schedule.devices, lanes, 2), np.int32)
+        for tick, device, lane in np.ndindex(table.shape[:3]):
+            jobs = ticks[tick].get(device, [])
+            phases, micro_batch = jobs[lane] if lane < len(jobs) else ((), 0)
+            table[tick, device, lane] = kinds.setdefault(phases, len(kinds)), micro_batch
+        return list(kinds), table
+
+    def _run_job(self, phases: tuple[Phase, ...], fetch: Fetch, carry: Carry, micro_batch: jax.Array) -> Carry:
+        handed: dict[Link, Sequence[jax.Array]] = {}
+
+        def load(link: Link) -> Sequence[jax.Array]:
+            return handed[link] if link in handed else self.links.load(carry.waiting, link, micro_batch)
+
+        def record(stacked: jax.Array, new: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_update_index_in_dim(stacked, new, micro_batch, 0)
+
+        for phase in phases:
+            code, device = self.codes[phase], self.schedule.mapping[phase.stage]
+            select = partial(fetch, carry, device)
+            batch = {var: partial(select, source=own) for var, own in code.inputs.items() if own.role is Role.BATCH}
+            made = code.execute(partial(select, micro_batch), load, partial(run_streaming, batch, micro_batch))
+            for link in code.stores:
+                if link.target in phases:
+                    handed[link] = made.stores[link]
+                else:
+                    waiting = self.links.store(carry.waiting, link, micro_batch, made.stores[link])
+                    carry = carry._replace(waiting=waiting)
+            carry = carry._replace(running=carry.running | jax.tree.map(jnp.asarray, made.writes))
+            if made.results:
+                results = list(map(record, carry.results, made.results))
+                carry = carry._replace(results=results, weighting=jax.tree.map(record, carry.weighting, made.weighting))
+            if made.gradients:
+                weight = 1.0 if made.gradient_weight is None else jnp.float32(made.gradient_weight)
+                carry = self._accumulate(carry, device, made.gradients, weight)
+        return carry
+
+    def _accumulate(
+        self, carry: Carry, device: int, gradients: dict[int, jax.Array], weight: jax.Array | float
+    ) -> Carry:
+        def add(position: int, total: jax.Array, gradient: jax.Array) -> jax.Array:
+            seen = carry.seen[self.group_of[device, position]]
+            count = self.schedule.micro_batches
+            if count == 1 and len(self.groups[self.group_of[device, position]]) == 1 and not self.traced.weighted:
+                return gradient.astype(total.dtype)
+            return add_gradient(self.reduction, total, gradient, seen=seen, weight=weight, count=count)
+
+        totals = self.gradients.combine(carry.gradients, device, jax.tree.map(jnp.asarray, gradients), add)
+        touched = {self.group_of[device, position] for position in gradients}
+        seen = [old + weight if group in touched else old for group, old in enumerate(carry.seen)]
+        return carry._replace(gradients=totals, seen=seen)
+
+    def _collect(self, carry: Carry) -> Collected:
+        stacked, tree = jax.tree.flatten((carry.results, carry.weighting))
+        own = self._from_owners(stacked, [self.schedule.mapping[-1]] * len(stacked))
+        everyones = [jax.lax.collapse(each.swapaxes(0, 1), 0, 2) for each in self._from_replicas(own)]
+        (_, own_weighting), (results, weighting) = jax.tree.unflatten(tree, own), jax.tree.unflatten(tree, everyones)
+        if not self.traced.training:
+            return Collected(results, {}, [])
+        statistics = self._from_owners([carry.running[i] for i in self.owners], list(self.owners.values()))
+        running = dict(zip(self.owners, map(_average, self._from_replicas(statistics)), strict=True))
+
+        count = self.schedule.micro_batches
+        seen: jax.Array | int = count
+        denominator: jax.Array | int = count * self.replicas
+        if weighting is not None:
+            counted = jnp.float32(weighting.amount.sum())
+            seen, denominator = jnp.float32(own_weighting.divisor.sum()), jnp.where(counted > 0, counted, 1)
+        factor = final_factor(self.reduction, seen=seen, denominator=denominator, count=count)
+        totals = [total * factor for total in carry.gradients]
+        if self.replicas > 1:
+            totals = jax.lax.psum(totals, REPLICA)
+        # A running mean over several phases' gradients has divided by their number too.
+        shared = self.reduction == "running_mean"
+        factors = {key: len(self.groups[group]) if shared else 1 for key, group in self.group_of.items()}
+        return Collected(results, running, self.gradients.scatter(totals, factors))
+
+    def _from_owners(self, values: list[jax.Array], owners: list[int]) -> list[jax.Array]:
+        """Gives every device of a replica the value that one of them holds."""
+        if self.schedule.devices == 1:
+            return values
+        device = jax.lax.axis_index(STAGE)
+        own = [jnp.where(device == owner, x, jnp.zeros_like(x)) for x, owner in zip(values, owners, strict=True)]
+        record = _record_of(values)
+        totals = jax.lax.psum(record.pack(own), STAGE)
+        return record.read({dtype: total.astype(dtype) for dtype, total in totals.items()})
+
+    def _from_replicas(self, values: list[jax.Array]) -> list[jax.Array]:
+        if self.replicas == 1:
+            return [value[None] for value in values]
+        record = _record_of(values)
+        return jax.vmap(record.read, axis_size=self.replicas)(jax.lax.all_gather(record.pack(values), REPLICA))
+
+
+def _record_of(values: list[jax.Array]) -> Record:
+    """For one collective for each element type, rather than for each array."""
+    return Record(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in values)
+
+
+def _average(each: jax.Array) -> jax.Array:
+    return each[0] if len(each) == 1 else each.astype(wide_type(each.dtype)).mean(0).astype(each.dtype)

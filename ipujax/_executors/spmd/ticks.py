@@ -1,0 +1,173 @@
+"""A schedule in lock-step.
+
+Time passes in *ticks*. In a tick each device runs its jobs, and then all exchange their messages. A value
+that a later job needs waits in a *slot* of a buffer.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from ipujax.schedules._schedule import Schedule
+from ipujax.schedules._simulation import Costs, Span, without_barriers
+from ipujax.schedules._tasks import Kind, Link, Phase, Task, links_into
+
+
+class Job(NamedTuple):
+    """Phases of one micro-batch that run as one piece of code, with nothing stashed between them."""
+
+    phases: tuple[Phase, ...]
+    micro_batch: int
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [Task(*phase, self.micro_batch) for phase in self.phases]
+
+
+class Channel(NamedTuple):
+    """Messages that share one permutation: no device sends or receives two of them."""
+
+    links: tuple[Link, ...]
+    slots: int
+
+
+class LockStep:
+    """What every device does at every tick of one update, for one replica. It is this executor's `Pacing`.
+
+    Every phase sees its micro-batches in order, so micro-batch m waits in slot `m % slots`.
+
+    Attributes:
+        ticks: `ticks[t][d]` lists the jobs of device d in tick t. An idle device has no entry.
+        fused: The phases that make up one job, or none.
+    """
+
+    def __init__(self, schedule: Schedule, recompute: bool = False) -> None:
+        self.schedule, self.fused = schedule, _fusable(schedule, recompute)
+        # A fused stage has nothing to stash, so nothing to recompute.
+        self.recomputed = set(range(schedule.stages) if recompute else ()) - {phase.stage for phase in self.fused}
+        tick_of, fused = _tick_of_each_task(schedule), set(self.fused)
+        by_tick: dict[int, dict[int, list[Job]]] = defaultdict(dict)
+        # Backward tasks go first within a tick, since they free a slot that a forward task can take.
+        for task in sorted(tick_of, key=lambda task: (task.kind is Kind.FORWARD, task.stage)):
+            phases = self.fused if task.phase in fused else (task.phase,)
+            if task.phase == phases[0]:
+                jobs = by_tick[tick_of[task]].setdefault(schedule.mapping[task.stage], [])
+                jobs.append(Job(phases, task.micro_batch))
+        self.ticks = [by_tick[tick] for tick in sorted(by_tick)]
+
+    @cached_property
+    def times(self) -> dict[Task, tuple[int, int]]:
+        """Each task's tick, and its job's place among its device's jobs in that tick."""
+        return {
+            task: (tick, lane)
+            for tick, devices in enumerate(self.ticks)
+            for jobs in devices.values()
+            for lane, job in enumerate(jobs)
+            for task in job.tasks
+        }
+
+    @cached_property
+    def slots(self) -> dict[Link, int]:
+        """The most micro-batches that ever wait on each link. Links inside a job are left out."""
+        slots = {}
+        for phase in self.schedule.phases:
+            for link in links_into(phase, self.schedule.stages):
+                if link.source in self.fused and link.target in self.fused:
+                    continue
+                waits = [
+                    (self.times[Task(*link.source, m)], self.times[Task(*link.target, m)])
+                    for m in range(self.schedule.micro_batches)
+                ]
+                if not link.is_stash:  # a message arrives after the tick's jobs have read theirs
+                    waits = [((start[0], 0), (end[0], 0)) for start, end in waits]
+                slots[link] = _most_at_once(waits)
+        return slots
+
+    @cached_property
+    def channels(self) -> list[Channel]:
+        groups: list[list[Link]] = []
+        for link in self.slots:
+            if link.is_stash:
+                continue
+            sender, receiver = self.ends(link)
+            for group in groups:
+                if all(sender != ends[0] and receiver != ends[1] for ends in map(self.ends, group)):
+                    group.append(link)
+                    break
+            else:
+                groups.append([link])
+        return [Channel(tuple(group), max(self.slots[link] for link in group)) for group in groups]
+
+    def ends(self, link: Link) -> tuple[int, int]:
+        return self.schedule.mapping[link.source.stage], self.schedule.mapping[link.target.stage]
+
+    @property
+    def barriers(self) -> int:
+        return len(self.ticks)
+
+    @property
+    def exchanges(self) -> int:
+        return len(self.ticks) * len(self.channels) * (self.schedule.devices > 1)
+
+    @property
+    def stash_depths(self) -> list[int]:
+        stages = range(self.schedule.stages)
+        return [self.slots.get(Link(Phase(Kind.FORWARD, s), Phase(Kind.BACKWARD, s)), 0) for s in stages]
+
+    @property
+    def description(self) -> str:
+        return f"in {len(self.ticks)} lock-step ticks"
+
+    def as_run(self, costs: Costs) -> list[Span]:
+        """Every tick waits for its slowest device."""
+        spans, now = [], 0.0
+        for devices in self.ticks:
+            tick_start = now
+            for device, jobs in sorted(devices.items()):
+                time = tick_start
+                for task in (task for job in jobs for task in job.tasks):
+                    spans.append(Span(task, device, time, time := time + costs[task.phase]))
+                now = max(now, time)
+        return spans
+
+    def ideally(self, costs: Costs) -> list[Span]:
+        orders: list[list[Task]] = [[] for _ in range(self.schedule.devices)]
+        for span in self.as_run(costs):
+            orders[span.device].append(span.task)
+        return without_barriers(orders, self.schedule.stages, costs)
+
+
+def _is_paired(schedule: Schedule) -> bool:
+    """Two stages can keep 1F1B's order with a forward and a backward in each tick, so that neither waits."""
+    return schedule.name == "1f1b" and schedule.stages == len(set(schedule.mapping)) == 2
+
+
+def _tick_of_each_task(schedule: Schedule) -> Mapping[Task, int]:
+    if schedule.steps is not None:
+        return schedule.steps
+    if not _is_paired(schedule):
+        return schedule.earliest_steps
+    forward, backward = Kind.FORWARD, Kind.BACKWARD
+    first = {Phase(forward, 0): 0, Phase(forward, 1): 1, Phase(backward, 1): 1, Phase(backward, 0): 2}
+    return {Task(*phase, m): tick + m for phase, tick in first.items() for m in range(schedule.micro_batches)}
+
+
+def _fusable(schedule: Schedule, recompute: bool) -> tuple[Phase, ...]:
+    """The turn at the end of the pipeline, where fusing it keeps no other device waiting."""
+    mapping = schedule.mapping
+    unhindered = schedule.name in ("interleaved", "1f1b") and (len(set(mapping)) == 1 or _is_paired(schedule))
+    if Phase(Kind.BACKWARD, 0) not in schedule.phases or not (unhindered or schedule.name in ("grouped", "sequential")):
+        return ()
+    first = schedule.stages - 1
+    if schedule.name == "sequential" and not recompute:
+        while first and mapping[first - 1] == mapping[-1]:
+            first -= 1
+    turn = range(first, schedule.stages)
+    return (*(Phase(Kind.FORWARD, s) for s in turn), *(Phase(Kind.BACKWARD, s) for s in reversed(turn)))
+
+
+def _most_at_once(spans: Iterable[tuple[tuple[int, int], tuple[int, int]]]) -> int:
+    changes = sorted(change for start, end in spans for change in ((start, 1), (end, -1)))
+    return max(accumulate(step for _, step in changes))

@@ -1,0 +1,1 @@
+"""The training loop, its data source, and the position in the run."""

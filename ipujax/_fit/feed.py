@@ -1,0 +1,180 @@
+"""Turns any iterable into epochs of checked batches."""
+
+import base64
+import json
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple, Self
+
+from ipujax._checkpoints.manifest import Json
+from ipujax._fit.prefetch import Prefetcher
+from ipujax._running.batch import Batch, as_batch
+from ipujax.data import Batches
+
+_END = object()
+
+
+class Cursor(NamedTuple):
+    """A place in a source: passes finished, batches taken from this one, and the iterator's own state."""
+
+    passes: int = 0
+    taken: int = 0
+    state: object = None
+
+    def as_json(self) -> Json:
+        state: Json
+        if isinstance(self.state, bytes):
+            state = {"bytes": base64.b64encode(self.state).decode()}
+        else:
+            try:
+                state = json.loads(json.dumps({"json": self.state}))
+            except TypeError:  # nothing is pickled, so such a source is skipped forward instead
+                state = {"json": None}
+        return {"passes": self.passes, "taken": self.taken, "iterator": state}
+
+    @classmethod
+    def from_json(cls, record: Json) -> Self:
+        state = record["iterator"]
+        return cls(
+            record["passes"], record["taken"], base64.b64decode(state["bytes"]) if "bytes" in state else state["json"]
+        )
+
+
+class Item(NamedTuple):
+    batch: Batch
+    cursor: Cursor
+
+
+class Feed:
+    """One source, carrying on from a position.
+
+    Attributes:
+        dropped: Rows left out of each batch that did not divide, for the caller to report and clear.
+        failed: Whether reading raised, so that it cannot go on.
+        cursor: How far the source has been read, which may be ahead of training.
+    """
+
+    def __init__(
+        self, data: Iterable[object], cursor: Cursor, updates_per_epoch: int | None, micro_batches: int
+    ) -> None:
+        self.data, self.cursor = data, cursor
+        self._updates_per_epoch, self._micro_batches = updates_per_epoch, micro_batches
+        self.dropped: deque[tuple[int, int]] = deque()
+        self.failed = False
+        self._offered: deque[Item] = deque()
+        self._epoch: Prefetcher[Item] | None = None
+        self._iterator: Iterator[object] | None = None
+
+    def start_afresh(self) -> Cursor:
+        """Goes to the start of a pass. `Batches` go on counting theirs, so that no shuffle is repeated."""
+        passes = self.cursor.passes + (self.cursor.taken > 0) if isinstance(self.data, Batches) else 0
+        self._iterator, self.cursor = None, Cursor(passes)
+        return self.cursor
+
+    def _open(self) -> Iterator[object]:
+        return self.data.epoch(self.cursor.passes) if isinstance(self.data, Batches) else iter(self.data)
+
+    def seek(self, restored: bool, ours: bool) -> bool:
+        """Moves the source to the cursor. False if the cursor turns out to be about other data.
+
+        Args:
+            restored: Whether the cursor is from a checkpoint.
+            ours: Whether it is known to be about this source.
+        """
+        if not ours and not isinstance(self.data, Batches):
+            return False
+        passes, taken, state = self.cursor
+        self._iterator = self._open()
+        if hasattr(self._iterator, "set_state") and (state is not None or not taken):
+            try:
+                if state is not None:
+                    self._iterator.set_state(state)
+            except (ValueError, TypeError, KeyError) as error:
+                if not restored:
+                    return False
+                raise ValueError(
+                    f"The checkpoint's data position does not suit this data: {error} To train on other data, "
+                    "restore with weights_only=True and use a new checkpoint_dir."
+                ) from error
+            return True
+        once = self._iterator is self.data
+        if not ours or (once and not restored):  # a live iterator is where it was left
+            return ours
+        # A new process reads the earlier passes too, since they may have advanced a seeded shuffle.
+        replayed = passes if restored and not once and not isinstance(self.data, Batches | Sequence) else 0
+        if taken or replayed:
+            warnings.warn(
+                f"This {type(self.data).__name__} cannot save its position, so it is skipped forward by {replayed} "
+                f"pass(es) and {taken} batch(es). The run is exact only if it yields the same batches at every start.",
+                stacklevel=2,
+            )
+        for _ in range(replayed):
+            deque(self._iterator, maxlen=0)
+            self._iterator = self._open()
+        if any(next(self._iterator, _END) is _END for _ in range(taken)):
+            raise ValueError(
+                f"Training had taken {taken} batches of a pass, but the data has fewer. Pass the same data."
+            )
+        return True
+
+    def epoch(self, done: int, ahead: int) -> Generator[Item, None, None]:
+        """The rest of an epoch that has made `done` updates. Items not yet consumed are yielded again."""
+        if self._epoch is None:
+            self._epoch = Prefetcher(self._guarded(self._read_epoch(done)))
+        yield from list(self._offered)
+        with closing(self._epoch.read(ahead)) as items:
+            for item in items:
+                self._offered.append(item)
+                yield item
+
+    def _guarded(self, items: Iterator[Item]) -> Iterator[Item]:
+        try:
+            yield from items
+        except BaseException:
+            self.failed = True
+            raise
+
+    def end_epoch(self) -> Cursor:
+        self._epoch = None
+        return self.cursor
+
+    def consume(self) -> Item:
+        return self._offered.popleft()
+
+    def _read_epoch(self, done: int) -> Iterator[Item]:
+        useful = self.cursor.taken > 0  # whether this pass has given an update
+        while self._updates_per_epoch is None or done < self._updates_per_epoch:
+            if self._iterator is None:
+                self._iterator = self._open()
+            raw = next(self._iterator, _END)
+            if raw is _END:
+                if not useful:
+                    raise ValueError(self._why_empty(done))
+                self._iterator, self.cursor, useful = None, Cursor(self.cursor.passes + 1), False
+                if self._updates_per_epoch is None:
+                    return
+                continue
+            state = self._iterator.get_state() if hasattr(self._iterator, "get_state") else None
+            self.cursor = Cursor(self.cursor.passes, self.cursor.taken + 1, state)
+            batch = as_batch(raw, empty_allowed=True)
+            if extra := batch.rows % self._micro_batches:
+                self.dropped.append((extra, batch.rows))
+            if batch.rows > extra:
+                useful, done = True, done + 1
+                yield Item(batch.take(slice(batch.rows - extra)).copy(), self.cursor)
+
+    def _why_empty(self, done: int) -> str:
+        if self.cursor.taken:
+            return (
+                f"No batch of the data has the {self._micro_batches} rows that micro_batches={self._micro_batches} "
+                "needs. A batch holds the rows of a whole update: raise its size."
+            )
+        if not self.cursor.passes:
+            return "The data yields no batches. If it is a generator, it may have been used up already."
+        return (
+            f"The data ran dry, {done} update(s) into an epoch: a generator can be read only once. Pass something "
+            "that can be iterated again, such as ipujax.data.Batches or a list, or an endless generator with "
+            "updates_per_epoch=."
+        )

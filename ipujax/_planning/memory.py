@@ -1,0 +1,79 @@
+"""Holds an executor's memory against a budget."""
+
+import jax
+
+from ipujax._executors.protocol import Executor
+from ipujax._graph.equations import bytes_of
+from ipujax._layout import Layout, budget_bytes
+from ipujax._planning.stages import summarise_stages
+from ipujax._reports.display import in_bytes
+from ipujax._reports.memory import Memory
+from ipujax.optim._trees import wide_type
+
+
+def stage_needs(executor: Executor) -> list[dict[str, int]]:
+    """What each stage would need by itself, with no padding to match other devices."""
+    program = executor.program
+    gradients = [jax.ShapeDtypeStruct(w.shape, wide_type(w.dtype)) for w in program.traced.shapes.weights]
+    needs = []
+    for index, stage in enumerate(summarise_stages(program, executor.pacing.schedule.mapping)):
+        trained = {i for phase, code in program.phases.items() if phase.stage == index for i in code.gradients}
+        waiting = executor.waiting_bytes(index)
+        needs.append(
+            {
+                "weights": sum(stage.weights.values()),
+                "gradients": bytes_of(gradients[i] for i in trained),
+                "stash": waiting.stash,
+                "messages": waiting.messages,
+                "activations": stage.activation_bytes,
+            }
+        )
+    return needs
+
+
+def measure_memory(executor: Executor, layout: Layout, updates: int = 1) -> Memory:
+    counted = executor.count_buffers(updates)
+    return Memory(executor.compiled_memory(updates), counted, stage_needs(executor), budget_bytes(layout))
+
+
+def bytes_needed(executor: Executor, layout: Layout, updates: int = 1) -> dict[str, int]:
+    """Bytes by use, without scratch if the counted buffers already exceed the budget."""
+    counted, budget = executor.count_buffers(updates), budget_bytes(layout)
+    over = budget is not None and sum(counted.values()) > budget
+    return counted if over else measure_memory(executor, layout, updates).per_device
+
+
+def require_fit(executor: Executor, layout: Layout, updates: int = 1) -> None:
+    if (budget := budget_bytes(layout)) is None:
+        return
+    uses = bytes_needed(executor, layout, updates)
+    if (total := sum(uses.values())) <= budget:
+        return
+    needs = stage_needs(executor)
+    sizes = [n["weights"] + n["gradients"] + n["messages"] + max(n["stash"], n["activations"]) for n in needs]
+    stage = sizes.index(max(sizes))
+    largest = sorted(uses, key=lambda use: -uses[use])[:3]
+    own = ", ".join(f"{use} {in_bytes(size)}" for use, size in needs[stage].items() if size)
+    raise ValueError(
+        f"This layout does not fit: each device needs {'' if 'scratch' in uses else 'at least '}{in_bytes(total)} "
+        f"({total:,} bytes), and the budget is {in_bytes(budget)} ({budget:,} bytes). The size is set by stage {stage} "
+        f"({own}). A device is mostly filled by {', '.join(f'{use} {in_bytes(uses[use])}' for use in largest)}. "
+        f"To make room, {_remedy(largest[0], layout, updates)}; trainer.autoplan(batch) searches for a layout."
+    )
+
+
+def _remedy(use: str, layout: Layout, updates: int) -> str:
+    split = "split the model over more devices with Layout(split=n)"
+    smaller = "use smaller micro-batches"
+    if use == "stash":
+        changes = ["set Layout(recompute=True)"] * (not layout.recompute)
+        changes += ["use schedule='1f1b'"] * (layout.schedule in ("gpipe", "grouped", "zero_bubble"))
+        return " or ".join([*changes, smaller])
+    if use in ("optimizer", "ema"):
+        shard = ["set shard_optimizer_state=True"] * (layout.replicas > 1 and not layout.shard_optimizer_state)
+        return " or ".join([f"set Layout(offload=({use!r},))", *shard, split])
+    return {
+        "batch": "lower updates_per_execution" if updates > 1 else "use more replicas or a smaller batch",
+        "messages": f"cut where the activations are smaller or {smaller}",
+        "scratch": f"add checkpoints (ipujax.checkpoint, or checkpoints= on a scan or LSTM), {smaller} or {split}",
+    }.get(use, f"{split} or train fewer weights with trainable=")

@@ -1,0 +1,141 @@
+"""Makes the executor of one traced micro-batch under any layout, choosing the cuts where the layout asks."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+
+import jax
+import numpy as np
+
+from ipujax._executors import make_executor, pacing_for
+from ipujax._executors.devices import choose_devices
+from ipujax._executors.protocol import Executor, Pacing
+from ipujax._graph.equations import FlatJaxpr
+from ipujax._graph.phases import Differentiated, differentiate, slice_phases
+from ipujax._graph.placement import Placement, place_by_marks
+from ipujax._graph.split import Splitter
+from ipujax._graph.staged import StagedProgram
+from ipujax._graph.traced import Traced
+from ipujax._layout import Layout, budget_bytes, mapping_for, per_replica, spread_of
+from ipujax._planning.memory import bytes_needed
+from ipujax._planning.partition import summed, summed_once, trade_offs
+from ipujax._planning.stages import summarise_stages
+from ipujax._reports.stages import StageSummary
+from ipujax._rewrites.cpu import speed_up_for_cpu
+from ipujax._rewrites.precision import apply_precision
+from ipujax._state.train_state import TrainState
+from ipujax._state.update_rule import UpdateRule
+from ipujax.schedules._built_in import built_in
+
+Cuts = tuple[int, ...]
+
+
+class Planner:
+    def __init__(
+        self,
+        traced: Traced,
+        rule: UpdateRule,
+        shapes: TrainState[jax.ShapeDtypeStruct],
+        aliases: dict[str, set[str]],
+        micro_batches: int,
+    ) -> None:
+        self.traced, self.micro_batches = traced, micro_batches
+        self._rule, self._shapes, self._aliases = rule, shapes, aliases
+        self._passes: dict[tuple[Cuts, int], list[Differentiated]] = {}
+
+    @cached_property
+    def splitter(self) -> Splitter:
+        return Splitter(self.traced, self._aliases)
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The cut before each layer. The first layer also has whatever comes before it."""
+        return [0, *self.splitter.layer_starts()]
+
+    @cached_property
+    def layers(self) -> list[StageSummary]:
+        """Each layer as a stage of its own, with its backward pass split."""
+        placement = self.splitter.place(self.starts[1:], len(self.starts))
+        codes = slice_phases(differentiate(self.traced, placement, lambda flat: flat), (), split_backward=True)
+        return summarise_stages(StagedProgram(self.traced, codes), [0] * placement.count)
+
+    def pacing(self, layout: Layout, stages: int) -> Pacing:
+        mapping, count = mapping_for(layout, stages), per_replica(layout, self.micro_batches)
+        return pacing_for(
+            built_in(layout.schedule, mapping, count, self.traced.training), layout.recompute and self.traced.training
+        )
+
+    def build(self, layout: Layout, at_least: int = 1, budgeted: bool = True) -> Executor:
+        """A forward pass gets `at_least` so many stages, so that the weights need not move for it.
+
+        If it is `budgeted`, `split=n` moves on to smaller cuts until the layout's budget is met.
+        """
+        if self.traced.training and layout.replicas > 1:
+            self._check_replicated_state(layout.replicas)
+        if layout.split is None:
+            placement = place_by_marks(self.traced)
+            if not self.traced.training:
+                placement = replace(placement, count=max(placement.count, at_least))
+            return self._assemble(layout, self._differentiate(layout, placement))
+        if not isinstance(layout.split, int):
+            return self.build_at(layout, tuple(self.splitter.cuts_at(layout.split)), len(layout.split) + 1)
+        budget = budget_bytes(layout) if budgeted else None
+        for layers in islice(self.choices(layout, layout.split), 1 if budget is None else None):
+            executor = self.build_at(layout, tuple(self.starts[layer] for layer in layers), layout.split)
+            if budget is None or sum(bytes_needed(executor, layout).values()) <= budget:
+                break
+        return executor  # if none fits, the smallest
+
+    def _check_replicated_state(self, replicas: int) -> None:
+        if names := self.traced.unaveraged_state():
+            raise ValueError(
+                f"The state {names[0]} depends on the data and is no float, so {replicas} replicas cannot average it. "
+                "Make it floating-point, return it as a metric, or use replicas=1."
+            )
+        if names := self.traced.steering_state():
+            warnings.warn(
+                f"The loss reads the running state {names[0]}, which each replica keeps for itself during an update, "
+                "so the trained weights will depend on `replicas`. Use replicas=1 for exactly the plain loop's.",
+                stacklevel=2,
+            )
+
+    def build_at(self, layout: Layout, cuts: Cuts, stages: int) -> Executor:
+        if (cuts, stages) not in self._passes:
+            self._passes[cuts, stages] = self._differentiate(layout, self.splitter.place(cuts, stages))
+        return self._assemble(layout, self._passes[cuts, stages])
+
+    def _differentiate(self, layout: Layout, placement: Placement) -> list[Differentiated]:
+        choose_devices(layout.replicas, max(mapping_for(layout, placement.count)) + 1)  # fail early
+        return differentiate(self.traced, placement, self._rewrite)
+
+    def _rewrite(self, flat: FlatJaxpr) -> FlatJaxpr:
+        flat = apply_precision(flat, self._rule.precision)
+        return speed_up_for_cpu(flat) if jax.default_backend() == "cpu" else flat
+
+    def _assemble(self, layout: Layout, passes: list[Differentiated]) -> Executor:
+        pacing = self.pacing(layout, len(passes))
+        program = StagedProgram(self.traced, slice_phases(passes, pacing.recomputed, pacing.schedule.splits_backward))
+        return make_executor(program, pacing, self._rule, self._shapes, spread_of(layout))
+
+    def choices(self, layout: Layout, stages: int) -> Iterator[Cuts]:
+        """The layers that begin the later stages: the fastest choice, then ever slower and smaller ones."""
+        if stages == 1:
+            return iter([()])
+        if stages > len(self.starts):
+            if not self.traced.training:
+                return iter([tuple(range(1, len(self.starts)))])
+            raise ValueError(
+                f"split={stages} needs {stages} layers to cut between, but the loss passes through "
+                f"{len(self.starts)}. Use fewer stages.{self.splitter.stacked_remedy()}"
+            )
+        pacing, layers = self.pacing(layout, stages), self.layers
+        weights = summed_once([layer.weights for layer in layers])
+        activations = summed([layer.activation_bytes for layer in layers])
+        received = [0, *(layer.sent_bytes for layer in layers[:-1])]
+        memory = []
+        for stage, depth in enumerate(pacing.stash_depths):
+            stashed = np.array([*received, 0])[:, None] if stage in pacing.recomputed else activations
+            memory.append(2 * weights + activations + depth * stashed)
+        return trade_offs([summed([layer.flops for layer in layers]), weights], received, memory)

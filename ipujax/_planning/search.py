@@ -1,0 +1,163 @@
+"""Searches layouts in the order of their predicted time, and takes the first that fits."""
+
+import heapq
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import pairwise, product
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ipujax._layout import Layout, budget_bytes
+from ipujax._planning.memory import measure_memory
+from ipujax._planning.planner import Cuts, Planner
+from ipujax._reports.display import Table, in_bytes
+from ipujax.schedules._simulation import duration, phase_costs
+
+
+class Machine(NamedTuple):
+    """Round figures for one device. Only their ratios matter, since times are only compared."""
+
+    flops_per_second: float
+    bytes_per_second: float
+    seconds_per_collective: float
+
+
+_CPU, _ACCELERATOR = Machine(5e10, 2e9, 5e-5), Machine(1e14, 1e11, 1e-5)
+_RUNNERS_UP = 5
+
+
+@dataclass(order=True)
+class Candidate:
+    seconds: float
+    order: int  # breaks ties in favour of the simpler layout
+    layout: Layout = field(compare=False)
+    layers: Cuts = field(compare=False)
+    smaller: Iterator[Cuts] = field(compare=False)
+    exchange_seconds: float = field(compare=False)
+    bubble: float = field(compare=False)
+
+
+def search(planner: Planner, base: Layout, devices: int) -> tuple[Layout, Table]:
+    """The layout, and a table of it and its rivals. `base` gives the budget, sharding and offload."""
+    budget = budget_bytes(base)
+    queue = []
+    for order, layout in enumerate(_layouts(planner, base, devices)):
+        choices = planner.choices(layout, len(layout.device_mapping or ()))
+        queue.append(_predict(planner, layout, next(choices), choices, order))
+    if not queue:
+        raise ValueError(f"No layout of at most {devices} device(s) gives every process one. Allow more devices.")
+    heapq.heapify(queue)
+    refused: list[tuple[Candidate, int, bool]] = []
+    while queue:
+        candidate = heapq.heappop(queue)
+        layout, cuts = candidate.layout, tuple(planner.starts[layer] for layer in candidate.layers)
+        executor = planner.build_at(layout, cuts, len(cuts) + 1)
+        need, exact = sum(executor.count_buffers().values()), False
+        if budget is None or need <= budget:
+            memory = measure_memory(executor, layout)
+            need, exact = memory.device_bytes, True
+            if memory.fits:
+                return _named(planner, layout, cuts), _table(candidate, need, refused, sorted(queue))
+        refused.append((candidate, need, exact))
+        if (layers := next(candidate.smaller, None)) is not None:
+            heapq.heappush(queue, _predict(planner, layout, layers, candidate.smaller, candidate.order))
+    smallest, need, exact = min(refused, key=lambda entry: (not entry[2], entry[1]))
+    raise ValueError(
+        f"No layout on {devices} device(s) fits the budget of {in_bytes(budget or 0)}. The nearest "
+        f"({_describe(smallest.layout)}) needs {'' if exact else 'at least '}{in_bytes(need)}. Use more devices, "
+        "smaller micro-batches, checkpoints in the model, or Layout(offload=('optimizer',))."
+    )
+
+
+def _layouts(planner: Planner, base: Layout, devices: int) -> Iterator[Layout]:
+    traced = planner.traced
+    alone = traced.training and (traced.unaveraged_state() or traced.steering_state())
+    for depth, replicas in product(range(1, devices + 1), [1] if alone else range(1, devices + 1)):
+        if not jax.process_count() <= depth * replicas <= devices or planner.micro_batches % replicas:
+            continue
+        line = tuple(range(depth))
+        shapes = [("sequential", line)]
+        if depth > 1:
+            shapes = [(name, line) for name in ("grouped", "1f1b", "zero_bubble", "sequential")]
+            shapes += [("1f1b", line * 2), ("zero_bubble", line + line[::-1])]
+        else:  # on one device, stages serve only to be recomputed
+            shapes += [("sequential", line * stages) for stages in (2, 4)]
+        if not traced.training:  # with no backward pass, these schedules are all the same
+            shapes = shapes[:1]
+        for (schedule, mapping), recompute in product(shapes, (False, True) if traced.training else (False,)):
+            if len(mapping) <= len(planner.starts) and (depth > 1 or recompute == (len(mapping) > 1)):
+                changes = {"schedule": schedule, "device_mapping": mapping, "recompute": recompute}
+                yield replace(base, replicas=replicas, split=len(mapping), **changes)  # type: ignore[arg-type]
+
+
+def _predict(planner: Planner, layout: Layout, layers: Cuts, smaller: Iterator[Cuts], order: int) -> Candidate:
+    on_cpu = jax.default_backend() == "cpu"
+    machine = _CPU if on_cpu else _ACCELERATOR
+    pacing = planner.pacing(layout, len(layers) + 1)
+    schedule = pacing.schedule
+    stages = [planner.layers[first:last] for first, last in pairwise([0, *layers, len(planner.layers)])]
+    work = [
+        [(layer.forward_flops, layer.backward_flops, layer.weight_gradient_flops) for layer in own] for own in stages
+    ]
+    costs = phase_costs([np.sum(parts, axis=0).tolist() for parts in work], schedule.phases, pacing.recomputed)
+    longest, total = duration(pacing.as_run(costs)), sum(costs.values()) * schedule.micro_batches
+    # CPU devices share the machine's cores.
+    shared = total * layout.replicas / (jax.process_count() * (os.cpu_count() or 1)) if on_cpu else 0
+
+    weights = max(sum({k: v for layer in own for k, v in layer.weights.items()}.values()) for own in stages)
+    weights *= schedule.stages // schedule.devices
+    moved: float = pacing.exchanges * max(own[-1].sent_bytes for own in stages)
+    moved += 2 * weights * ((schedule.devices > 1) + (layout.replicas - 1) / layout.replicas)
+    exchange = moved / machine.bytes_per_second + pacing.exchanges * machine.seconds_per_collective
+    seconds = max(longest, shared) / machine.flops_per_second + exchange
+    bubble = 1 - total / (longest * schedule.devices) if longest else 0.0
+    return Candidate(seconds, order, layout, layers, smaller, exchange, bubble)
+
+
+def _named(planner: Planner, layout: Layout, cuts: Cuts) -> Layout:
+    """Spells the cuts as paths. A weight used twice may have no such name; `split=n` then finds them."""
+    names = [planner.splitter.reads[cut][0] for cut in cuts]
+    for paths in ([name.rpartition("/")[0] or name for name in names], names):
+        try:
+            if paths and tuple(planner.splitter.cuts_at(paths)) == cuts:
+                return replace(layout, split=paths)
+        except ValueError:
+            continue
+    return layout
+
+
+def _describe(layout: Layout) -> str:
+    extra = ", recompute" if layout.recompute else ""
+    return f"{layout.replicas} x {list(layout.device_mapping or ())}, {layout.schedule}{extra}"
+
+
+def _table(best: Candidate, need: int, refused: list[tuple[Candidate, int, bool]], slower: list[Candidate]) -> Table:
+    def row(candidate: Candidate, outcome: str) -> list[str]:
+        return [
+            _describe(candidate.layout),
+            f"{candidate.seconds / best.seconds if best.seconds else 1:.2f}x",
+            outcome,
+        ]
+
+    def used(candidate: Candidate) -> int:
+        return candidate.layout.replicas * len(set(candidate.layout.device_mapping or ()))
+
+    def why_slower(candidate: Candidate) -> str:
+        reasons = {
+            "no faster, and less simple": candidate.seconds == best.seconds,
+            f"uses {used(candidate)} device(s)": used(candidate) < used(best),
+            "repeats forward passes": candidate.layout.recompute and not best.layout.recompute,
+            f"idles {candidate.bubble:.0%} of the time": candidate.bubble > best.bubble + 0.005,
+            "exchanges more": candidate.exchange_seconds > best.exchange_seconds,
+        }
+        return "; ".join(reason for reason, holds in reasons.items() if holds) or "more arithmetic on a device"
+
+    rows = [row(best, f"chosen: {in_bytes(need)} on each device")]
+    for candidate, size, exact in refused[:_RUNNERS_UP]:
+        rows.append(row(candidate, f"over budget: needs {'' if exact else 'at least '}{in_bytes(size)}"))
+    rows += [row(candidate, why_slower(candidate)) for candidate in slower[:_RUNNERS_UP]]
+    header = ["replicas x mapping, schedule", "predicted time", "outcome"]
+    return Table("Layouts considered", header, rows, left=[header[0], header[2]])

@@ -1,0 +1,154 @@
+"""Tables and charts that print as text, show in a notebook and save as pictures."""
+
+import base64
+import html
+import io
+import os
+import textwrap
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # matplotlib is slow to import, and only pictures need it
+    from matplotlib.figure import Figure, FigureBase
+
+_ROW_INCHES, _CHARACTER_INCHES = 0.19, 0.076
+
+
+def in_bytes(count: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if abs(count) >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def abbreviated(count: float) -> str:
+    for unit, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f}{unit}"
+    return f"{count:.0f}"
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    from matplotlib.figure import Figure  # not pyplot, which picks a backend for the whole process
+
+    return Figure(figsize=(width, height), dpi=120, layout="constrained")
+
+
+def as_html(figure: "Figure", description: str) -> str:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=90)
+    encoded = base64.b64encode(picture.getvalue()).decode()
+    return f'<img alt="{html.escape(description)}" src="data:image/png;base64,{encoded}">'
+
+
+class Displayable(ABC):
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    @abstractmethod
+    def _repr_html_(self) -> str: ...
+
+    @abstractmethod
+    def _size(self) -> tuple[float, float]:
+        """Width and height in inches."""
+
+    @abstractmethod
+    def _draw(self, figure: "FigureBase") -> None: ...
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def figure(self) -> "Figure":
+        """A matplotlib figure."""
+        figure = new_figure(*self._size())
+        self._draw(figure)
+        return figure
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a picture, in the format of the path's suffix: .png or .svg, say."""
+        if not os.path.splitext(path)[1]:
+            raise ValueError(f"{os.fspath(path)!r} has no suffix to choose a format by. End it with .png or .svg.")
+        self.figure().savefig(path)
+
+
+@dataclass(frozen=True, repr=False)
+class Table(Displayable):
+    """Cells are plain text everywhere. Columns named in `left` are words; the others are figures."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    left: Sequence[str] = ()
+    note: str = ""
+
+    def __str__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+
+        def line(cells: Sequence[str]) -> str:
+            columns = zip(cells, widths, self.header, strict=True)
+            return "  ".join(c.ljust(w) if name in self.left else c.rjust(w) for c, w, name in columns).rstrip()
+
+        lines = [
+            self.title,
+            line(self.header),
+            line(["-" * width for width in widths]),
+            *map(line, self.rows),
+        ]
+        return "\n".join([*lines, *textwrap.wrap(self.note, 100)])
+
+    def _repr_html_(self) -> str:
+        def escape(text: str) -> str:  # a dollar sign alone in its element starts no formula
+            return html.escape(text).replace("$", "<span>$</span>")
+
+        def line(cells: Sequence[str], tag: str) -> str:
+            sides = ["left" if name in self.left else "right" for name in self.header]
+            pairs = zip(cells, sides, strict=True)
+            return (
+                "<tr>" + "".join(f'<{tag} style="text-align:{side}">{escape(c)}</{tag}>' for c, side in pairs) + "</tr>"
+            )
+
+        rows = line(self.header, "th") + "".join(line(row, "td") for row in self.rows)
+        return f"<p><b>{escape(self.title)}</b></p><table>{rows}</table><p>{escape(self.note)}</p>"
+
+    def _size(self) -> tuple[float, float]:
+        lines = str(self).splitlines()
+        return 0.3 + _CHARACTER_INCHES * max(map(len, lines)), 0.2 + _ROW_INCHES * len(lines)
+
+    def _draw(self, figure: "FigureBase") -> None:
+        lines = str(self).splitlines()
+        for row, line in enumerate(lines):
+            figure.text(
+                0.01,
+                1 - (row + 1) / (len(lines) + 1),
+                line.replace(" ", "\N{NO-BREAK SPACE}"),
+                va="center",
+                family="monospace",
+                size=9,
+                weight="normal" if row else "bold",
+                parse_math=False,
+            )
+
+
+class Stacked(Displayable):
+    """Several displays, one above the other."""
+
+    @abstractmethod
+    def _parts(self) -> Sequence[Displayable]: ...
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self._parts()))
+
+    def _repr_html_(self) -> str:
+        return "".join(part._repr_html_() for part in self._parts())
+
+    def _size(self) -> tuple[float, float]:
+        widths, heights = zip(*(part._size() for part in self._parts()), strict=True)
+        return max(widths), sum(heights)
+
+    def _draw(self, figure: "FigureBase") -> None:
+        parts = self._parts()
+        panels = figure.subfigures(len(parts), squeeze=False, height_ratios=[part._size()[1] for part in parts])
+        for part, panel in zip(parts, panels.flat, strict=True):
+            part._draw(panel)

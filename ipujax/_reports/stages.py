@@ -1,0 +1,88 @@
+"""What each stage holds, computes and sends."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ipujax._reports.display import Displayable, Stacked, Table, abbreviated, in_bytes
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    """FLOPs, those of matmuls and convolutions, and bytes are for one micro-batch.
+
+    Attributes:
+        weights: The bytes of each weight it uses, frozen ones too, by path.
+        backward_flops: Including recomputation, but not `weight_gradient_flops`.
+        weight_gradient_flops: What "zero_bubble" puts off; 0 under other schedules.
+        activation_bytes: What its backward pass needs from its forward pass.
+    """
+
+    device: int
+    weights: dict[str, int]
+    parameters: int
+    forward_flops: int
+    backward_flops: int
+    weight_gradient_flops: int
+    sent_bytes: int
+    activation_bytes: int
+
+    @property
+    def layers(self) -> list[str]:
+        return list(dict.fromkeys(name.rpartition("/")[0] or name for name in self.weights))
+
+    @property
+    def flops(self) -> int:
+        return self.forward_flops + self.backward_flops + self.weight_gradient_flops
+
+
+class Stages(Stacked):
+    """A sequence of `StageSummary`, and the `rows` of a micro-batch."""
+
+    def __init__(self, stages: list[StageSummary], rows: int, replicas: int) -> None:
+        self._stages, self.rows, self._replicas = stages, rows, replicas
+
+    def __len__(self) -> int:
+        return len(self._stages)
+
+    def __getitem__(self, index: int) -> StageSummary:
+        return self._stages[index]
+
+    def __iter__(self) -> Iterator[StageSummary]:
+        return iter(self._stages)
+
+    def _parts(self) -> list[Displayable]:
+        header = [
+            "stage",
+            "device",
+            "layers",
+            "parameters",
+            "weights",
+            "forward FLOPs",
+            "backward FLOPs",
+            "sends",
+        ]
+        rows = [
+            [
+                str(index),
+                str(stage.device),
+                _few(stage.layers),
+                f"{stage.parameters:,}",
+                in_bytes(sum(stage.weights.values())),
+                abbreviated(stage.forward_flops),
+                abbreviated(stage.flops - stage.forward_flops),
+                in_bytes(stage.sent_bytes),
+            ]
+            for index, stage in enumerate(self)
+        ]
+        return [
+            Table(
+                f"Stages of {self._replicas} replica(s), for a micro-batch of {self.rows} row(s)",
+                header,
+                rows,
+                left=["layers"],
+            )
+        ]
+
+
+def _few(layers: list[str]) -> str:
+    return ", ".join(layers) or "-" if len(layers) <= 3 else f"{layers[0]} ... {layers[-1]} ({len(layers)} layers)"

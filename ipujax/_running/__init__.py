@@ -1,0 +1,1 @@
+"""Takes batches through the right executor: updates, gradients, evaluation and prediction."""

@@ -1,0 +1,147 @@
+"""Runs batches on a trainer's state, with an executor for each shape of batch."""
+
+import signal
+from collections.abc import Hashable, Iterator, Sequence
+from weakref import WeakSet
+
+import jax
+import jax.numpy as jnp
+
+from ipujax._executors import first_storage
+from ipujax._executors.devices import require_devices
+from ipujax._executors.protocol import Executor
+from ipujax._executors.replay import describe, find_fault
+from ipujax._layout import Layout, known_stages, mapping_for, per_replica, spread_of
+from ipujax._planning.memory import require_fit
+from ipujax._running.batch import Batch
+from ipujax._running.computation import Computation
+from ipujax._running.functions import UserFunction
+from ipujax._signals import held_back
+from ipujax._state.arrays import HeldArray
+from ipujax._state.figures import Report
+from ipujax._state.store import StateStore, Storage
+from ipujax.optim._trees import all_finite
+
+_REMEMBERED_FUNCTIONS = 8
+
+
+def storage_for(computation: Computation, layout: Layout) -> Storage:
+    """Where a new trainer's state goes. It refuses a layout that does not suit the trainer."""
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be an ipujax.Layout, such as Layout(replicas=2); got {layout!r}.")
+    per_replica(layout, computation.rule.micro_batches)
+    if "ema" in layout.offload and computation.rule.ema is None:
+        raise ValueError("The layout offloads 'ema', but there is none. Pass Trainer(ema=0.999), or drop it.")
+    if not computation.trains and (layout.offload or layout.shard_optimizer_state):
+        raise ValueError(
+            "The layout shards or offloads optimizer state, but there is none. Pass an optimizer, or drop it."
+        )
+    stages = known_stages(layout)
+    devices = None if stages is None else max(mapping_for(layout, stages)) + 1
+    require_devices(layout.replicas, devices or 1)
+    return first_storage(computation.shapes, spread_of(layout), devices)
+
+
+class Runner:
+    """Attributes:
+    batch_rows: The rows of the first batch that training was planned for.
+    """
+
+    def __init__(self, computation: Computation, layout: Layout, store: StateStore) -> None:
+        self.computation, self.rule, self.layout, self.store = computation, computation.rule, layout, store
+        self.batch_rows: int | None = None
+        self._stages = known_stages(layout) or 1
+        self._training: dict[Hashable, Executor] = {}
+        self._forward: dict[UserFunction | None, dict[Hashable, Executor]] = {}
+        self._prepared: set[tuple[Executor, int]] = set()
+        self._within_budget: WeakSet[Executor] = WeakSet()
+
+    def training_executor(self, batch: Batch) -> Executor:
+        if (executor := self._training.get(signature := batch.signature)) is None:
+            self.computation.require_optimizer()
+            planner = self.computation.planner(batch, self.rule.micro_batches, training=True)
+            executor = self._training[signature] = planner.build(self.layout)
+            self._stages, self.batch_rows = executor.pacing.schedule.stages, self.batch_rows or batch.rows
+        return executor
+
+    def forward_executor(
+        self, batch: Batch, micro_batches: int, fn: UserFunction | None = None, within_budget: bool = True
+    ) -> Executor:
+        """For the loss and metrics in eval mode or, given `fn`, for its outputs.
+
+        The budget is about updates if the trainer makes any, and otherwise about these forward passes.
+        """
+        known = self._forward[fn] = self._forward.pop(fn, {})
+        if len(self._forward) > _REMEMBERED_FUNCTIONS:  # a lambda written in a loop is new each time
+            del self._forward[next(iter(self._forward))]
+        key, budgeted = (batch.signature, micro_batches), not self.computation.trains
+        if key not in known:
+            planner = self.computation.planner(batch, micro_batches, training=False, fn=fn)
+            known[key] = planner.build(self.layout, self._stages, budgeted)
+        if budgeted and within_budget and known[key] not in self._within_budget:
+            require_fit(known[key], self.layout)
+            self._within_budget.add(known[key])
+        return known[key]
+
+    def prepare(self, batch: Batch, updates: int = 1) -> Executor:
+        """Compiles for so many batches like this one, or refuses them if that is over budget."""
+        executor = self.training_executor(batch)
+        if (executor, updates) not in self._prepared:
+            require_fit(executor, self.layout, updates)
+            self.store.require_values()
+            executor.compile(updates)
+            self.store.assembled(executor.storage)
+            self._prepared.add((executor, updates))
+        return executor
+
+    def execute(self, batches: Sequence[Batch], armed: bool = True) -> Report:
+        """One device call: an update for each batch, all of one shape. It does not wait for the result."""
+        executor = self.prepare(batches[0], len(batches))
+        state = self.store.assembled(executor.storage)
+        with held_back(signal.SIGINT):  # the old state is used up, so the new one must be kept
+            state, report = executor.update(state, [batch.leaves for batch in batches], armed)
+            self.store.advance(state, report.trapped)
+        return report
+
+    def train(self, batches: Sequence[Batch]) -> Iterator[Report]:
+        """Runs the updates, yielding each one's report as NumPy values. A trap raises at its update."""
+        while batches:
+            stacked = jax.device_get(self.execute(batches))
+            reports = [stacked]
+            if len(batches) > 1:
+                reports = [jax.tree.map(lambda each: each[i], stacked) for i in range(len(batches))]  # noqa: B023
+            done = next((i for i, report in enumerate(reports) if report.trapped), len(reports))
+            yield from reports[:done]
+            if done < len(batches):
+                yield jax.device_get(self.resolve_trap(batches[done]))
+            batches = batches[done + 1 :]
+
+    def resolve_trap(self, batch: Batch) -> Report:
+        """Raises for the update that was just held back, or applies it if its fault is not trapped."""
+        executor = self.training_executor(batch)
+        state = jax.tree.map(lambda array: array.whole(), executor.storage.arrays_of(self.store.assembled()))
+        rows = executor.whole_batch(batch.leaves)
+        if fault := find_fault(executor.program, self.rule, self.layout.replicas, state, rows):
+            raise FloatingPointError(describe(fault, self.store.updates + 1))
+        return self.execute([batch], armed=False)
+
+    def gradients(self, batch: Batch) -> list[HeldArray]:
+        self.store.require_values()
+        executor = self.training_executor(batch)
+        require_fit(executor, self.layout)
+        return executor.gradients(self.store.assembled(executor.storage), batch.leaves)
+
+    def is_finite(self) -> bool:
+        """Whether the weights are, and the model's state, which may hold infinities on purpose, has no NaN."""
+        state = self.store.assembled()
+        return bool(_is_finite(state.weights, state.model_state))
+
+    def average_positions(self) -> list[int]:
+        if (ema := self.store.positions.ema) is None:
+            raise ValueError("This trainer keeps no average. Build it with a decay, as in Trainer(..., ema=0.999).")
+        return jax.tree.leaves(ema.average)
+
+
+@jax.jit
+def _is_finite(weights: list[jax.Array], state: list[jax.Array]) -> jax.Array:
+    return all_finite(weights) & ~jnp.array([jnp.isnan(leaf).any() for leaf in state], bool).any()

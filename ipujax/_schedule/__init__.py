@@ -1,1 +1,0 @@
-"""Which task runs where and when. Plain Python: nothing here imports JAX."""

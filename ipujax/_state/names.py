@@ -1,0 +1,50 @@
+"""Paths of arrays, as in "blocks/2/kernel"."""
+
+from collections.abc import Hashable, Iterable
+
+import jax
+from flax import nnx
+from flax.core.meta import AxisMetadata
+from flax.typing import PathParts
+
+from ipujax._graph.traced import is_under
+
+
+def leaf_names(tree: object) -> list[str]:
+    """The path of each leaf, without the `value` in which an NNX variable or a Linen box keeps its array."""
+    names = []
+    for path, node in jax.tree.leaves_with_path(
+        tree, is_leaf=lambda node: isinstance(node, nnx.Variable | AxisMetadata)
+    ):
+        for inner, _ in jax.tree.leaves_with_path(node):
+            names.append(join(keys_of(path if len(inner) == 1 else path + inner)))
+    return names
+
+
+def keys_of(path: jax.tree_util.KeyPath) -> PathParts:
+    return tuple(next(getattr(key, a) for a in ("key", "name", "idx") if hasattr(key, a)) for key in path)
+
+
+def keys_in(name: str) -> tuple[str | int, ...]:
+    return tuple(int(key) if key.isdecimal() else key for key in name.split("/"))
+
+
+def join(keys: Iterable[Hashable]) -> str:
+    return "/".join(map(str, keys))
+
+
+def find_aliases(model: object, names: list[str]) -> dict[str, set[str]]:
+    """For each name, all the paths that reach the same array of an NNX model."""
+    aliases = {name: {name} for name in names}
+    shared = [list(map(join, paths)) for paths in nnx.find_duplicates(model)]
+    for paths in sorted(shared, key=lambda paths: -len(paths[0])):
+        for known in aliases.values():
+            rests = {name[len(path) :] for name in known for path in paths if is_under(name, path)}
+            known.update(path + rest for path in paths for rest in rests)
+    return aliases
+
+
+def require_distinct(names: list[str]) -> None:
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"Two arrays have the path {twice}, so cannot be told apart. Avoid '/' in keys.")

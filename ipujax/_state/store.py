@@ -1,0 +1,225 @@
+"""The one true copy of a trainer's state, on its devices."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+from ipujax._state.arrays import HeldArray, Home, Readable
+from ipujax._state.heap import release_freed_memory
+from ipujax._state.train_state import ModelArrays, TrainState
+from ipujax._state.update_rule import UpdateRule
+
+ModelMaker = Callable[[], Sequence[jax.Array]]  # traceable; gives `ModelArrays.flat`
+
+# JAX 0.10 deadlocks with more than 32 collective programs in flight.
+_IN_FLIGHT = 2
+
+
+class Storage(Protocol):
+    """Where an executor keeps each array. Two are equal if a state can pass between them as it is."""
+
+    @property
+    def homes(self) -> TrainState[Home]:
+        """Where each array is made, or loaded to."""
+
+    def assemble(self, arrays: dict[int, HeldArray]) -> TrainState[jax.Array]:
+        """The state as the executor takes it, from its arrays by their position among a `TrainState`'s leaves.
+
+        It replaces each entry as it moves that array, so that nothing is held twice, and nothing is lost
+        if it is interrupted.
+        """
+
+    def arrays_of(self, state: TrainState[jax.Array]) -> TrainState[HeldArray]:
+        """The reverse of `assemble`. It copies nothing."""
+
+
+class StateStore:
+    """Holds the state assembled for an executor or, while it is being filled or moved, array by array.
+
+    Arrays are made as late as possible, so that they can be made where they will stay: those of a model given
+    as a function when they are first needed, and the optimizer's and the average once the model is whole.
+
+    Attributes:
+        shapes: Of every array.
+        positions: Each array's place among the state's leaves, by which it is read and replaced.
+        replacements: How often arrays have been replaced from outside.
+    """
+
+    def __init__(
+        self,
+        rule: UpdateRule,
+        shapes: TrainState[jax.ShapeDtypeStruct],
+        names: ModelArrays[str],
+        storage: Storage,
+        maker: ModelMaker | None = None,
+    ) -> None:
+        self.shapes, self.replacements = shapes, 0
+        self._rule, self._names, self._maker = rule, names, maker
+        self._every_position = range(len(jax.tree.leaves(shapes)))
+        self.positions: TrainState[int] = jax.tree.unflatten(jax.tree.structure(shapes), self._every_position)
+        self._loose: dict[int, HeldArray] = {}
+        self._assembled: TrainState[jax.Array] | None = None
+        self._unfinished: deque[jax.Array] = deque()
+        self._storage: Storage
+        self._use(storage)
+
+    @property
+    def updates(self) -> int:
+        if self._assembled is not None:
+            return int(self._assembled.updates)
+        return int(self._loose[self.positions.updates].whole()) if self.positions.updates in self._loose else 0
+
+    @property
+    def has_values(self) -> bool:
+        return self._assembled is not None or self._maker is not None or bool(self._loose)
+
+    def assembled(self, storage: Storage | None = None) -> TrainState[jax.Array]:
+        """The state for an executor with that storage, or wherever it is now."""
+        while len(self._unfinished) >= _IN_FLIGHT:
+            self._unfinished.popleft().block_until_ready()
+        if storage is not None and storage is not self._storage:
+            if storage != self._storage:
+                self._take_apart()
+                self._use(storage)
+            self._storage = storage
+        if self._assembled is None:
+            self._make_missing(self._every_position)
+            self._assembled, self._loose = self._storage.assemble(self._loose), {}
+            release_freed_memory()
+        return self._assembled
+
+    def advance(self, state: TrainState[jax.Array], finished: jax.Array) -> None:
+        """Takes an update's new state. `finished` is ready once the update has run."""
+        self._assembled = state
+        self._unfinished.append(finished)
+
+    def read(self, positions: Iterable[int]) -> list[HeldArray]:
+        """The arrays where they lie. All but frozen weights are gone after the next update."""
+        positions = list(positions)
+        if self._assembled is None:
+            self._make_missing(positions)
+        arrays = self._arrays()
+        return [arrays[position] for position in positions]
+
+    def home(self, position: int) -> Home:
+        return self._homes[position]
+
+    def replace(self, arrays: Mapping[int, HeldArray]) -> None:
+        """Takes arrays that were put in their homes beforehand, all at once."""
+        self._take_apart()
+        self._loose.update(arrays)
+        self.replacements += 1
+        if self._loose.keys() >= set(self.positions.model.flat):
+            self._maker = None
+
+    def replace_model(self, arrays: Mapping[int, HeldArray]) -> None:
+        """As `replace`, for the model's arrays. The average starts again from them."""
+        self._start_from_present_weights()
+        self.replace(arrays)
+        for position in jax.tree.leaves(self.positions.ema):
+            self._loose.pop(position, None)
+
+    def load_model(self, sources: Mapping[int, Callable[[], HeldArray | Readable]]) -> None:
+        """Copies in some of the model's arrays, each taking the place of the old one before the next is read."""
+        replaces_unused_weights = self._maker is not None and not sources.keys().isdisjoint(self.positions.weights)
+        if replaces_unused_weights and self._rule.starts_from_weights(self.shapes.weights):
+            warnings.warn(
+                "load changes neither the average nor the optimizer's state, and here they start from the weights "
+                "that the model's function made. To start them from the loaded ones, build the trainer from "
+                "nnx.eval_shape(function).",
+                stacklevel=4,
+            )
+        self._start_from_present_weights()
+        self.replace({})
+        for position, source in sources.items():
+            self._loose[position] = self.home(position).fill(source())
+
+    def _start_from_present_weights(self) -> None:
+        """So that it makes no difference whether the optimizer's state had been needed yet."""
+        if self._assembled is None and not self._unfilled(self.positions.model.flat):
+            self._make_missing(self._every_position)
+
+    def copy_to(self, storage: Storage) -> "StateStore":
+        other = StateStore(self._rule, self.shapes, self._names, storage, self._maker)
+        frozen = set(self.positions.frozen)  # never changed in place, so both can use the same buffers
+        other._loose = {p: array if p in frozen else other.home(p).fill(array) for p, array in self._arrays().items()}
+        return other
+
+    def require_values(self, positions: Iterable[int] | None = None) -> None:
+        if missing := self._unfilled(self.positions.model.flat if positions is None else positions):
+            shown = ", ".join(missing[:3]) + (f" and {len(missing) - 3} more" if len(missing) > 3 else "")
+            raise ValueError(
+                f"This trainer's model has shapes but no values for {shown}, which is enough only for plan and "
+                "autoplan. Fill it with trainer.load or restore, or build the trainer from a real model or from a "
+                "function that makes one."
+            )
+
+    def _unfilled(self, positions: Iterable[int]) -> list[str]:
+        """The names of the model's arrays among these that have no values and cannot be made."""
+        if self._assembled is not None or self._maker is not None:
+            return []
+        names = dict(zip(self.positions.model.flat, self._names.flat, strict=True))
+        return [names[position] for position in positions if position in names and position not in self._loose]
+
+    def _use(self, storage: Storage) -> None:
+        self._storage = storage
+        self._homes: list[Home] = jax.tree.leaves(storage.homes)
+        self._starters: dict[tuple[int, ...], Callable[[list[jax.Array]], list[jax.Array]]] = {}
+
+    def _arrays(self) -> dict[int, HeldArray]:
+        if self._assembled is None:
+            return self._loose
+        return dict(enumerate(jax.tree.leaves(self._storage.arrays_of(self._assembled))))
+
+    def _take_apart(self) -> None:
+        self._loose, self._assembled = self._arrays(), None
+
+    def _make_missing(self, positions: Iterable[int]) -> None:
+        model = self.positions.model.flat
+        missing = set(positions).difference(self._loose)
+        if beyond_model := tuple(sorted(missing.difference(model))):
+            missing = set(model).difference(self._loose)
+        self.require_values(sorted(missing))
+        if missing and (maker := self._maker) is not None:
+            unmade = [position for position in model if position not in self._loose]
+            self._keep(unmade, _program(lambda: dict(zip(model, maker(), strict=True)), unmade, self._homes)())
+            self._maker = None
+        if beyond_model:
+            self._start(beyond_model)
+
+    def _start(self, wanted: tuple[int, ...]) -> None:
+        """Makes those arrays of `UpdateRule.init`."""
+        rule, homes, shapes = self._rule, self._homes, self.shapes
+        weight_homes, weights = self._storage.homes.weights, []
+
+        def init(stored: list[jax.Array]) -> dict[int, jax.Array]:
+            others = jax.tree.map(jnp.zeros_like, (shapes.frozen, shapes.model_state))  # nothing starts from these
+            state = rule.init(ModelArrays(list(map(Home.read, weight_homes, stored)), *others))
+            return dict(enumerate(jax.tree.leaves(state)))
+
+        for position in self.positions.weights:
+            self._loose[position] = weight = homes[position].adopt(self._loose[position])
+            weights.append(weight.stored)
+        if wanted not in self._starters:
+            self._starters[wanted] = _program(init, wanted, homes)
+        self._keep(wanted, self._starters[wanted](weights))
+
+    def _keep(self, positions: Sequence[int], stored: list[jax.Array]) -> None:
+        jax.block_until_ready(stored)
+        self._loose |= {p: self.home(p).holding(array) for p, array in zip(positions, stored, strict=True)}
+
+
+def _program(
+    function: Callable[..., Mapping[int, jax.Array]], wanted: Sequence[int], homes: Sequence[Home]
+) -> Callable[..., list[jax.Array]]:
+    """Compiles `function` so that each device computes only its own share of the wanted arrays."""
+
+    def stored(*arguments: list[jax.Array]) -> list[jax.Array]:
+        arrays = function(*arguments)
+        return [homes[position].write(arrays[position]) for position in wanted]
+
+    return jax.jit(stored, out_shardings=[homes[position].sharding for position in wanted])

@@ -1,0 +1,67 @@
+"""Everything that an update reads and changes."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Self, TypeVar
+
+import optax
+
+from ipujax.optim._ema import EmaState
+from ipujax.optim._loss_scale import ScaleState
+
+Leaf = TypeVar("Leaf")
+
+
+class ModelArrays(NamedTuple, Generic[Leaf]):
+    """A model's arrays, or one fact about each of them. Typed random keys appear as their raw data."""
+
+    weights: list[Leaf]
+    frozen: list[Leaf]
+    state: list[Leaf]
+
+    @property
+    def flat(self) -> list[Leaf]:
+        return [*self.weights, *self.frozen, *self.state]
+
+
+class RandomState(NamedTuple, Generic[Leaf]):
+    """The trainer's own source of keys, for `loss_fn`'s `key` and for stochastic rounding."""
+
+    seed: Leaf
+    draws: Leaf
+
+
+class TrainState(NamedTuple, Generic[Leaf]):
+    """`TrainState[jax.Array]` is the state on its devices. With other leaves it gives one fact about each array.
+
+    Attributes:
+        weights: The trainable ones.
+        frozen: The other weights.
+        model_state: The model's other variables, such as running statistics and random counters.
+    """
+
+    weights: list[Leaf]
+    frozen: list[Leaf]
+    model_state: list[Leaf]
+    random: RandomState[Leaf]
+    optimizer: optax.OptState
+    ema: EmaState | None
+    scale: ScaleState | None
+    updates: Leaf
+
+    @property
+    def model(self) -> ModelArrays[Leaf]:
+        return ModelArrays(self.weights, self.frozen, self.model_state)
+
+    @property
+    def variables(self) -> list[Leaf]:
+        """What a micro-batch may change. A staged program takes this list as its state."""
+        return [*self.model_state, *self.random]
+
+    def with_variables(self, variables: Sequence[Leaf]) -> Self:
+        model_state, random = split_variables(variables)
+        return self._replace(model_state=model_state, random=random)
+
+
+def split_variables(variables: Sequence[Leaf]) -> tuple[list[Leaf], RandomState[Leaf]]:
+    *model_state, seed, draws = variables
+    return model_state, RandomState(seed, draws)

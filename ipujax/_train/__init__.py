@@ -1,1 +1,0 @@
-"""The `Trainer`, its loops and its checkpoints."""

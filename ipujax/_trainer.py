@@ -1,0 +1,359 @@
+"""The `Trainer`."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from flax.nnx.filterlib import Filter
+
+from ipujax._checkpoints import loading
+from ipujax._checkpoints.checkpoint import StateFiles
+from ipujax._checkpoints.safetensors_file import write_tensors
+from ipujax._checks import flag, whole_number
+from ipujax._executors.devices import require_devices
+from ipujax._fit.checkpoints import RunCheckpoints
+from ipujax._fit.loop import Fit
+from ipujax._fit.options import FitOptions
+from ipujax._fit.position import Position
+from ipujax._hosts import say
+from ipujax._layout import Layout
+from ipujax._paths import local_path
+from ipujax._planning.plan import make_plan
+from ipujax._planning.search import search
+from ipujax._precision import Precision
+from ipujax._reports.history import History
+from ipujax._reports.plan import Plan
+from ipujax._running import inference
+from ipujax._running.batch import as_batch
+from ipujax._running.computation import define
+from ipujax._running.means import Logs
+from ipujax._running.runner import Runner, storage_for
+from ipujax._state.arrays import HeldArray, as_source
+from ipujax._state.model import shape_of_leaf
+from ipujax._state.names import require_distinct
+from ipujax._state.optimizer import unbox_keys
+from ipujax._state.store import StateStore
+from ipujax._state.train_state import ModelArrays
+
+
+class Trainer:
+    """Trains a copy of `model` on a pipeline. Under every layout, to rounding, it equals this loop:
+
+        for batch in data:
+            grads = mean(grad(loss_fn)(model, micro) for micro in split(batch, micro_batches))
+            model = optimizer_update(model, grads)
+
+    The one exception is running statistics, which each replica keeps and every update averages.
+
+    Args:
+        model: An NNX module, or a pytree whose floating-point arrays are the weights. Or a function of no
+            arguments that returns one: its arrays are then made on their own devices, never all in one place.
+        loss_fn: Maps the model and one micro-batch to a loss, or a loss and a dict of metrics. A
+            parameter named `key` gets a fresh random key, and one named `training` a static bool.
+            Without it the trainer only predicts.
+        optimizer: Any Optax transformation. It works in float32, and is offered `value=loss`.
+            Without it the trainer evaluates, predicts and plans.
+        micro_batches: Parts of each batch, over all replicas.
+        reduction: How their gradients combine: "running_mean", "mean" or "sum".
+        layout: Where and when things run.
+        precision: Number formats, loss scale and traps.
+        ema: The decay of a moving average of the weights, or a schedule of it.
+        trainable: An NNX filter. Other weights get no gradient, optimizer state or average.
+        seed: For `key` and stochastic rounding. NNX dropout uses the model's own streams.
+    """
+
+    def __init__(
+        self,
+        model: object,
+        loss_fn: Callable[..., object] | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+        *,
+        micro_batches: int = 1,
+        reduction: str = "running_mean",
+        layout: Layout = Layout(),
+        precision: Precision = Precision(),
+        ema: optax.ScalarOrSchedule | None = None,
+        trainable: Filter = nnx.Param,
+        seed: int = 0,
+    ) -> None:
+        computation, maker = define(
+            model, loss_fn, optimizer, micro_batches, reduction, precision, ema, trainable, seed
+        )
+        structure = computation.structure
+        store = StateStore(
+            computation.rule, computation.shapes, structure.names, storage_for(computation, layout), maker
+        )
+        if maker is None:
+            arrays = zip(store.positions.model.flat, structure.arrays(model).flat, strict=True)
+            store.replace(
+                {p: store.home(p).fill(as_source(a)) for p, a in arrays if not isinstance(a, jax.ShapeDtypeStruct)}
+            )
+        self._attach(Runner(computation, layout, store), Position())
+
+    def _attach(self, runner: Runner, position: Position) -> None:
+        self._runner, self._position = runner, position
+        self._store, self._structure = runner.store, runner.computation.structure
+        self._checkpoints = RunCheckpoints(StateFiles(self._structure, runner.rule, runner.store), position)
+
+    @property
+    def layout(self) -> Layout:
+        return self._runner.layout
+
+    @property
+    def updates(self) -> int:
+        """Batches trained on so far, counting those that a dynamic loss scale skipped."""
+        return self._store.updates
+
+    @property
+    def model(self) -> Any:
+        """An independent copy of the whole model, on one device. Assigning one loads it and restarts the average."""
+        return self._structure.build(self._copies(self._store.positions.model))
+
+    @model.setter
+    def model(self, model: object) -> None:
+        store, sources = self._store, {}
+        arrays, positions = self._structure.arrays(model).flat, store.positions.model.flat
+        for name, new, old, position in zip(
+            self._structure.names.flat, arrays, store.shapes.model.flat, positions, strict=True
+        ):
+            if isinstance(new, jax.ShapeDtypeStruct):
+                raise ValueError(f"Cannot load {name}: it has a shape but no values. Assign a real model.")
+            is_cast = self._runner.rule.precision.weights is not None and position in store.positions.weights
+            if new.shape != old.shape or not (is_cast or shape_of_leaf(new).dtype == old.dtype):
+                raise ValueError(
+                    f"Cannot load {name}: the trainer has {old.dtype}{list(old.shape)}, but this model has "
+                    f"{new.dtype}{list(new.shape)}. Make a new Trainer for it."
+                )
+            sources[position] = as_source(new)
+        store.replace_model({position: store.home(position).fill(source) for position, source in sources.items()})
+
+    @property
+    def ema_model(self) -> Any:
+        """A copy of the model with the float32 averages as weights, and the current running statistics."""
+        return self._structure.build(self._copies(self._model_positions(ema=True)))
+
+    @property
+    def optimizer_state(self) -> optax.OptState:
+        """An independent copy."""
+        self._runner.computation.require_optimizer()
+        return unbox_keys(self._copies(self._store.positions.optimizer))
+
+    def _model_positions(self, ema: bool) -> ModelArrays[int]:
+        positions = self._store.positions.model
+        return positions._replace(weights=self._runner.average_positions()) if ema else positions
+
+    def _copies(self, positions: ModelArrays[int] | optax.OptState) -> Any:
+        """Ordinary arrays, in a pytree like that of their positions in the store."""
+        leaves, tree = jax.tree.flatten(positions)
+        return jax.tree.unflatten(tree, map(_ordinary, self._store.read(leaves)))
+
+    def step(self, batch: object) -> dict[str, jax.Array]:
+        """One weight update, from a pytree of arrays whose rows divide into the micro-batches.
+
+        Returns:
+            "loss" and the metrics (unscaled means over the batch, from before the update),
+            "micro_losses", "grad_norm" and any injected hyperparameters. A loss scale adds the next
+            "loss_scale"; a dynamic one also "skipped" and the total "skipped_updates".
+        """
+        checked = as_batch(batch)
+        report = self._runner.execute([checked])
+        if self._runner.rule.precision.traps and report.trapped:
+            report = self._runner.resolve_trap(checked)
+        return report.figures
+
+    def gradients(self, batch: object) -> Any:
+        """The gradient that `step` would hand the optimizer, shaped like `nnx.state(model, trainable)`."""
+        return self._structure.weight_tree.unflatten(map(_ordinary, self._runner.gradients(as_batch(batch))))
+
+    def fit(
+        self,
+        data: Iterable[object],
+        *,
+        epochs: int = 1,
+        updates_per_epoch: int | None = None,
+        max_updates: int | None = None,
+        updates_per_execution: int = 1,
+        prefetch: int = 2,
+        validation: Iterable[object] | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        keep_checkpoints: int | None = None,
+        checkpoint_frozen: bool = True,
+        callbacks: Iterable[object] = (),
+        progress: bool = True,
+    ) -> History:
+        """Trains on an iterable of batches. A batch that does not divide is trimmed or skipped, with a warning.
+
+        Args:
+            epochs: How many more. A run that resumes from `checkpoint_dir` does only what is left of them.
+            updates_per_epoch: By default an epoch is one pass. With this, the data carries on across epochs.
+            max_updates: Stops, even in mid-epoch, once `self.updates` reaches it.
+            updates_per_execution: Updates in one device call. It never changes the results.
+            prefetch: Device calls' worth of batches read ahead on a thread; 0 reads in the caller's.
+            validation: Evaluated after each epoch.
+            checkpoint_dir: Saves there after each epoch, at intervals, and on Ctrl-C, SIGTERM or an error,
+                and resumes from there if it is ahead of this trainer.
+            checkpoint_every: The interval in updates; by default 1,000.
+            keep_checkpoints: How many of the latest stay; by default 3.
+            checkpoint_frozen: With False, checkpoints leave out the frozen weights, as `save` does.
+            callbacks: See `ipujax.callbacks`.
+            progress: Shows a bar, or plain lines when the output is no terminal.
+
+        Raises:
+            FloatingPointError: The loss or a weight is not finite, and no loss scale handled it.
+        """
+        self._runner.computation.require_optimizer()
+        options = FitOptions(
+            data=data,
+            epochs=epochs,
+            updates_per_epoch=updates_per_epoch,
+            max_updates=max_updates,
+            updates_per_execution=updates_per_execution,
+            prefetch=prefetch,
+            validation=validation,
+            checkpoint_dir=None if checkpoint_dir is None else local_path("checkpoint_dir", checkpoint_dir),
+            checkpoint_every=checkpoint_every,
+            keep_checkpoints=keep_checkpoints,
+            checkpoint_frozen=checkpoint_frozen,
+            callbacks=list(callbacks) if isinstance(callbacks, Iterable) else [callbacks],
+            progress=progress,
+        )
+        return Fit(self, self._runner, self._position, self._checkpoints, options).run()
+
+    def evaluate(self, data: object, *, ema: bool = False) -> Logs:
+        """The loss and metrics in eval mode, over an iterable of batches or one tuple or dict of arrays.
+
+        Every row counts once. `ema` uses the averaged weights.
+        """
+        return inference.evaluate(self._runner, data, flag("ema", ema))
+
+    def predict(
+        self,
+        inputs: object,
+        fn: Callable[..., object] | None = None,
+        *,
+        ema: bool = False,
+        batch_size: int | None = None,
+    ) -> Any:
+        """`fn(model, inputs)`, by default `model(inputs)`, in eval mode, as NumPy arrays in the inputs' order.
+
+        Args:
+            inputs: A pytree of arrays with any number of rows, or `Batches`, an iterator or a loader of them.
+            fn: It must give one output row for each input row. It may take `key` and `training`.
+            ema: Uses the averaged weights.
+            batch_size: Rows in one device call; by default a training batch's, or 32 for each micro-batch.
+        """
+        size = None if batch_size is None else whole_number("batch_size", batch_size)
+        return inference.predict(
+            self._runner, inputs, inference.call_model if fn is None else fn, flag("ema", ema), size
+        )
+
+    def save(self, path: str | os.PathLike[str], frozen: bool = True) -> None:
+        """Writes everything needed to go on, under any layout, to the folder `path`.
+
+        With `frozen=False` the frozen weights are left out, and restoring checks that the trainer's are the same.
+        """
+        self._checkpoints.save(local_path("path", path), flag("frozen", frozen))
+
+    def restore(self, path: str | os.PathLike[str], weights_only: bool = False) -> None:
+        """Loads a checkpoint, or the newest in a `checkpoint_dir`. After an error nothing has changed.
+
+        With `weights_only` it is like assigning to `model`: optimizer, counts and data position stay. A trainer
+        with no optimizer always restores that way.
+        """
+        weights_only = flag("weights_only", weights_only) or not self._runner.computation.trains
+        self._checkpoints.restore(local_path("path", path), weights_only)
+
+    def load(self, source: object, *, only: Filter = ...) -> list[str]:
+        """Copies in the model's arrays that `source` has, one at a time, and changes nothing else.
+
+        The optimizer's state, the average and the counts stay as they are. A model from `nnx.eval_shape` may be
+        filled by one call or several; its optimizer and average start once it is whole.
+
+        Args:
+            source: A model, a mapping from paths such as "blocks/0/kernel" to arrays, or the path of a
+                safetensors file or a checkpoint. Arrays are cast to the trainer's types.
+            only: An NNX filter of the arrays to take.
+
+        Returns:
+            The paths that were loaded.
+
+        Raises:
+            ValueError: The source has a path that the model lacks, or a wrong shape. Nothing has changed then.
+        """
+        self._checkpoints.writer.wait()
+        return loading.load(self._structure, self._store, source, only)
+
+    def export(self, path: str | os.PathLike[str], *, only: Filter = ..., ema: bool = False) -> None:
+        """Writes the model's arrays to a safetensors file, keyed by path, one at a time.
+
+        Args:
+            only: An NNX filter of the arrays to write, such as `nnx.LoRAParam`.
+            ema: Writes the float32 averages in place of the trainable weights.
+        """
+        names, positions = self._structure.names.flat, self._model_positions(flag("ema", ema)).flat
+        require_distinct(names)
+        chosen = dict(compress(zip(names, positions, strict=True), self._structure.selects(only)))
+        if not chosen:
+            raise ValueError(f"There is nothing to export: only={only!r} selects no array of the model.")
+        write_tensors(
+            local_path("path", path).resolve(), dict(zip(chosen, self._store.read(chosen.values()), strict=True))
+        )
+
+    def plan(self, batch: object) -> Plan:
+        """Stages, memory and timeline for such a batch, whose leaves may be `jax.ShapeDtypeStruct`s.
+
+        It compiles the update or, with no optimizer, the evaluation, but allocates nothing. A layout that is
+        over budget is shown, not refused.
+        """
+        runner, checked = self._runner, as_batch(batch, shapes_allowed=True)
+        if runner.computation.trains:
+            return make_plan(runner.training_executor(checked), self.layout)
+        return make_plan(runner.forward_executor(checked, runner.rule.micro_batches, within_budget=False), self.layout)
+
+    def autoplan(
+        self, batch: object, devices: int | None = None, budget: int | str | None = None, *, show: bool = True
+    ) -> Layout:
+        """The layout predicted fastest among those whose compiled memory fits. Use it with `with_layout`.
+
+        It searches cuts, replicas, schedule and recomputation, and keeps this layout's sharding and offload.
+
+        Args:
+            devices: The most it may use; by default all.
+            budget: Bytes per device or an IPU's name; by default this layout's.
+            show: Prints the runners-up, and why each lost.
+        """
+        devices = jax.device_count() if devices is None else whole_number("devices", devices)
+        require_devices(1, devices)
+        base = replace(self.layout, split=None, budget=self.layout.budget if budget is None else budget)
+        computation, checked = self._runner.computation, as_batch(batch, shapes_allowed=True)
+        planner = computation.planner(checked, computation.rule.micro_batches, training=computation.trains)
+        layout, table = search(planner, base, devices)
+        if flag("show", show):
+            say(str(table))
+        return layout
+
+    def local_rows(self, batch: object) -> np.ndarray:
+        """With several processes: the rows of such a batch that training reads in this one."""
+        checked = as_batch(batch, shapes_allowed=True)
+        devices, micro_batches = self._runner.training_executor(checked).devices, self._runner.rule.micro_batches
+        here = [any(device.process_index == jax.process_index() for device in replica) for replica in devices]
+        return np.arange(checked.rows).reshape(micro_batches // len(here), len(here), -1)[:, here].ravel()
+
+    def with_layout(self, layout: Layout) -> "Trainer":
+        """An independent trainer that goes on from the same state under another layout."""
+        computation, other = self._runner.computation, copy.copy(self)
+        store = self._store.copy_to(storage_for(computation, layout))
+        other._attach(Runner(computation, layout, store), self._position.fork())
+        return other
+
+
+def _ordinary(array: HeldArray) -> jax.Array:
+    return jax.device_put(array.whole())

@@ -1,0 +1,64 @@
+"""The order in which each device works through its tasks."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ipujax.schedules._simulation import start_times
+from ipujax.schedules._tasks import Kind, Phase, Task
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One update of one replica. Making one checks that it can be run.
+
+    Attributes:
+        mapping: The device of each stage.
+        orders: Each device's tasks, in the order that it runs them.
+        steps: For a schedule that is defined by a formula, the step at which that puts each task.
+    """
+
+    name: str
+    mapping: tuple[int, ...]
+    micro_batches: int
+    orders: Sequence[Sequence[Task]]
+    steps: Mapping[Task, int] | None = None
+
+    def __post_init__(self) -> None:
+        given = Counter(task for order in self.orders for task in order)
+        needed = {Task(*phase, m) for phase in self.phases for m in range(self.micro_batches)}
+        for device, order in enumerate(self.orders):
+            for task in order:
+                if task not in needed or given[task] > 1:
+                    fault = "occurs twice" if task in needed else "is no task of this pipeline"
+                    raise ValueError(f"In the schedule {self.name}, {task} {fault}. List each task once.")
+                if (home := self.mapping[task.stage]) != device:
+                    raise ValueError(f"The schedule {self.name} gives {task} to device {device}. Move it to {home}.")
+        if missing := needed.difference(given):
+            raise ValueError(f"The schedule {self.name} lacks {min(missing)}. List each task once.")
+        _ = self.earliest_steps  # raises if the devices would wait for each other
+
+    @property
+    def stages(self) -> int:
+        return len(self.mapping)
+
+    @property
+    def devices(self) -> int:
+        return max(self.mapping) + 1
+
+    @cached_property
+    def phases(self) -> list[Phase]:
+        """A weight-gradient task implies backward ones, and those imply forward ones."""
+        kinds, used = list(Kind), {task.kind for order in self.orders for task in order}
+        last = max(map(kinds.index, used), default=0)
+        return sorted(Phase(kind, stage) for kind in kinds[: last + 1] for stage in range(self.stages))
+
+    @property
+    def splits_backward(self) -> bool:
+        return Phase(Kind.WEIGHT_GRADIENT, 0) in self.phases
+
+    @cached_property
+    def earliest_steps(self) -> dict[Task, int]:
+        """When each task would start if every task took one step."""
+        return {task: int(start) for task, start in start_times(self.orders, self.stages, lambda _: 1).items()}

@@ -1,0 +1,60 @@
+"""The units of work that a schedule orders, and how they depend on each other."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Kind(StrEnum):
+    FORWARD = "F"
+    BACKWARD = "B"
+    WEIGHT_GRADIENT = "W"  # only in schedules that split the backward pass
+
+
+class Phase(NamedTuple):
+    """One pass through one stage."""
+
+    kind: Kind
+    stage: int
+
+
+class Task(NamedTuple):
+    """A phase, for one micro-batch."""
+
+    kind: Kind
+    stage: int
+    micro_batch: int
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(self.kind, self.stage)
+
+    def __str__(self) -> str:
+        return f"the {self.kind} task of stage {self.stage} for micro-batch {self.micro_batch}"
+
+
+class Link(NamedTuple):
+    """Values that one phase makes for another: a stash within a stage, a message between two."""
+
+    source: Phase
+    target: Phase
+
+    @property
+    def is_stash(self) -> bool:
+        return self.source.stage == self.target.stage
+
+
+def links_into(phase: Phase, stages: int) -> list[Link]:
+    kind, stage = phase
+    if kind is Kind.FORWARD:
+        sources = [Phase(Kind.FORWARD, stage - 1)] if stage else []
+    elif kind is Kind.BACKWARD:
+        sources = [Phase(Kind.FORWARD, stage)]
+        if stage + 1 < stages:
+            sources.append(Phase(Kind.BACKWARD, stage + 1))
+    else:
+        sources = [Phase(Kind.BACKWARD, stage)]
+    return [Link(source, phase) for source in sources]
+
+
+def prerequisites(task: Task, stages: int) -> list[Task]:
+    return [Task(*link.source, task.micro_batch) for link in links_into(task.phase, stages)]
