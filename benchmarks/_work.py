@@ -87,13 +87,21 @@ def fashion_cnn(half: bool = False) -> Work:
     return Work("fashion_cnn", _weights(shapes), images, labels, flops, 1e-6, 1e-4, half=half)
 
 
-def blocks(micro_batches: int = 16, rows: int = 256, count: int = 8) -> Work:
+def blocks(micro_batches: int = 16, rows: int = 256, count: int = 8, width: int = 256) -> Work:
     """Residual blocks, `x + relu(x @ up + bias) @ down + bias`, under a squared error."""
-    layers = {"up/kernel": (256, 1024), "up/bias": (1024,), "down/kernel": (1024, 256), "down/bias": (256,)}
+    inner = 4 * width
+    layers = {"up/kernel": (width, inner), "up/bias": (inner,), "down/kernel": (inner, width), "down/bias": (width,)}
     weights = _weights({f"layers/{i}/{name}": shape for i in range(count) for name, shape in layers.items()})
-    inputs, targets = np.random.default_rng(1).standard_normal((2, micro_batches * rows, 256), "f4")
-    flops = 2 * len(inputs) * 256 * 1024 * (3 * 2 * count - 1)
+    inputs, targets = np.random.default_rng(1).standard_normal((2, micro_batches * rows, width), "f4")
+    flops = 2 * len(inputs) * width * inner * (3 * 2 * count - 1)
     return Work("blocks", weights, inputs, targets, flops, 1e-3, micro_batches=micro_batches)
+
+
+def transformer(reduction: str) -> Work:
+    """Only ipujax runs it, so it needs no weights: they come from a seed."""
+    ids = np.random.default_rng(1).integers(1, 2000, (32, 65), "i4")
+    flops = 3 * 2 * 32 * 64 * 256 * (16 * (12 * 256 + 2 * 64) + 2000)
+    return Work("transformer", {}, ids[:, :-1], ids[:, 1:], flops, 1e-4, 1e-7, micro_batches=8, reduction=reduction)
 
 
 WORKS: dict[str, Callable[[], Work]] = {
@@ -103,4 +111,9 @@ WORKS: dict[str, Callable[[], Work]] = {
     "fashion_mixed": lambda: fashion_cnn(half=True),
     "blocks": blocks,
     "small_step": lambda: blocks(micro_batches=1, rows=160, count=2),
+    "tiny_blocks": lambda: blocks(rows=16, width=32),
+    "small_blocks": lambda: blocks(rows=32, width=64),
+    "medium_blocks": lambda: blocks(rows=32, width=128),
+    "transformer_sum": lambda: transformer("sum"),
+    "transformer_running_mean": lambda: transformer("running_mean"),
 }

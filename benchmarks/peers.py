@@ -58,9 +58,8 @@ def matmul_rate(size: int = 2048) -> float:
     return max(rates)
 
 
-def race(work: str, args: argparse.Namespace) -> tuple[list[Worker], float]:
+def race(work: str, rivals: list[Rival], args: argparse.Namespace) -> tuple[list[Worker], float]:
     """The finished workers, and the best matmul rate seen between their rounds."""
-    rivals = [rival for rival in RIVALS[work] if rival.library not in args.without]
     workers = [Worker(sys.executable, work, rival) for rival in rivals]
     workers += [Worker(args.also, work, rival) for rival in rivals if args.also and rival.library not in PACKAGES]
     peak = 0.0
@@ -111,7 +110,7 @@ def main() -> None:
             parser.error(f"{library} is missing. Run pip install -e '.[peers]', or pass --without {library}.")
     different = []
     for work in works:
-        workers, peak = race(work, args)
+        workers, peak = race(work, [rival for rival in RIVALS[work] if rival.library not in args.without], args)
         print(report(work, workers, peak), flush=True)
         allowed = 5e-2 if work == "fashion_mixed" else 2e-3
         different += [f"{work}: {own.rival.name}" for own in workers if not loss_gap(own, workers[0]) <= allowed]

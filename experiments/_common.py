@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ import pooch
 
 import ipujax
 
-LAYOUT_OPTIONS = ("replicas", "schedule", "device_mapping", "split", "recompute", "shard_optimizer_state", "offload")
+LAYOUT_OPTIONS = [field.name for field in fields(ipujax.Layout)]
+# The reference programs run as they did on IPUs.
+LOCK_STEP = ipujax.Layout(executor="spmd")
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -60,7 +62,8 @@ def make_parser(
         parser.set_defaults(default_epochs=epochs)
     add = parser.add_argument_group("layout: changes time and memory, never the weights").add_argument
     add("--replicas", type=at_least(1), metavar="N")
-    add("--schedule", help="grouped, interleaved, sequential, gpipe, 1f1b or zero_bubble")
+    add("--schedule", help="grouped, interleaved, sequential, gpipe, 1f1b, zero_bubble or dualpipe_v")
+    add("--executor", help="spmd (all devices in lock-step), mpmd (each runs its own programs) or auto")
     add("--device-mapping", type=devices, metavar="0,1", help="the device of each stage")
     add("--split", type=_split, metavar="N|PATH,PATH", help="a number of stages, or the weights that begin them")
     add("--recompute", action="store_true", default=None, help="stash only stage inputs")
@@ -72,7 +75,7 @@ def make_parser(
 
 def choose_layout(args: argparse.Namespace, default: ipujax.Layout, stages: int) -> ipujax.Layout:
     """The experiment's layout with the given options, and enough devices for it."""
-    given = {name: value for name in (*LAYOUT_OPTIONS, "budget") if (value := getattr(args, name)) is not None}
+    given = {name: value for name in LAYOUT_OPTIONS if (value := getattr(args, name)) is not None}
     if args.split is not None:
         stages = args.split if isinstance(args.split, int) else len(args.split) + 1
         given.setdefault("device_mapping", None)

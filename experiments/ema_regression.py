@@ -4,6 +4,7 @@ The loss is 2 * mean|x W1 + x W2| on uniform random x. One update sums 16 micro-
 """
 
 import argparse
+from dataclasses import replace
 import statistics
 import time
 
@@ -13,7 +14,7 @@ import numpy as np
 import optax
 
 import ipujax
-from experiments._common import at_least, choose_layout, figures, make_parser, run, show_plan
+from experiments._common import LOCK_STEP, at_least, choose_layout, figures, make_parser, run, show_plan
 
 parser = make_parser("ema_regression", __doc__, micro_batches=16)
 for _name, _default in (("batch_size", 4), ("input_dim", 512), ("output_dim", 512)):
@@ -27,7 +28,7 @@ def loss_fn(model: ipujax.models.TwinLinear, x: jax.Array) -> jax.Array:
 
 
 def main(args: argparse.Namespace) -> dict[str, object]:
-    default = ipujax.Layout(offload=("optimizer", "ema"), shard_optimizer_state=(args.replicas or 1) > 1)
+    default = replace(LOCK_STEP, offload=("optimizer", "ema"), shard_optimizer_state=(args.replicas or 1) > 1)
     layout = choose_layout(args, default, stages=1)
     model = ipujax.models.TwinLinear(args.input_dim, args.output_dim)
     trainer = ipujax.Trainer(

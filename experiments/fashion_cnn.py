@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 
 import ipujax
-from experiments._common import at_least, choose_layout, duration, figures, make_parser, run, show_plan
+from experiments._common import LOCK_STEP, at_least, choose_layout, duration, figures, make_parser, run, show_plan
 
 parser = make_parser("fashion_cnn", __doc__, micro_batches=1, epochs=5)
 parser.add_argument("precision", choices=["mixed", "float32"], help="mixed has float16 activations")
@@ -31,7 +31,7 @@ def loss_fn(
 
 
 def make_trainer(args: argparse.Namespace) -> ipujax.Trainer:
-    layout = choose_layout(args, ipujax.Layout(), stages=1)
+    layout = choose_layout(args, LOCK_STEP, stages=1)
     compute = "float16" if args.precision == "mixed" else "float32"
     if args.use_float16_partials and compute != "float16":
         raise ValueError("--use-float16-partials needs float16 operands. Use it with `mixed`.")

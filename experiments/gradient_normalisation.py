@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 import ipujax
-from experiments._common import LAYOUT_OPTIONS, choose_layout, figures, make_parser, run, show_plan
+from experiments._common import LAYOUT_OPTIONS, LOCK_STEP, choose_layout, figures, make_parser, run, show_plan
 
 parser = make_parser("gradient_normalisation", __doc__, micro_batches=None)
 
@@ -45,7 +45,7 @@ def make_batch(rows: int) -> tuple[np.ndarray, np.ndarray]:
 def make_trainer(case: Case, optimizer: optax.GradientTransformation = ADAMW, **changes: Any) -> ipujax.Trainer:
     options: dict[str, Any] = {
         "micro_batches": case.replicas * case.micro_batches_per_replica,
-        "layout": ipujax.Layout(replicas=case.replicas, split=None if case.two_stages else 1),
+        "layout": ipujax.Layout(replicas=case.replicas, split=None if case.two_stages else 1, executor="spmd"),
         "precision": ipujax.Precision(loss_scale=case.loss_scale),
     }
     return ipujax.Trainer(ipujax.models.TwoDense(), loss_fn, optimizer, reduction="running_mean", **options | changes)
@@ -56,7 +56,7 @@ def first_weight(trainer: ipujax.Trainer) -> float:
 
 
 def run_one(args: argparse.Namespace) -> dict[str, object]:
-    case, layout = CASES[0], choose_layout(args, ipujax.Layout(), stages=2)
+    case, layout = CASES[0], choose_layout(args, LOCK_STEP, stages=2)
     micro_batches = args.micro_batches or layout.replicas * case.micro_batches_per_replica
     trainer = make_trainer(case, layout=layout, micro_batches=micro_batches, seed=args.seed)
     batch = make_batch(micro_batches * max(case.rows // micro_batches, 1))
@@ -69,7 +69,7 @@ def run_one(args: argparse.Namespace) -> dict[str, object]:
 
 def main(args: argparse.Namespace) -> dict[str, object]:
     if args.plan or any(
-        getattr(args, name) is not None for name in (*LAYOUT_OPTIONS, "budget", "updates", "micro_batches")
+        getattr(args, name) is not None for name in (*LAYOUT_OPTIONS, "updates", "micro_batches")
     ):
         return run_one(args)
     ipujax.configure(ipus=4)

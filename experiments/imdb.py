@@ -12,7 +12,7 @@ import optax
 from flax import nnx
 
 import ipujax
-from experiments._common import choose_layout, duration, figures, make_parser, refuse_with, run, show_plan
+from experiments._common import LOCK_STEP, choose_layout, duration, figures, make_parser, refuse_with, run, show_plan
 from ipujax.data import Batches, Vocabulary
 
 WORDS, TOKENS, ROWS, UPDATES_PER_EPOCH, UPDATES_PER_EXECUTION = 20_000, 80, 32, 48, 24
@@ -37,7 +37,7 @@ def loss_fn(
 
 
 def make_trainer(args: argparse.Namespace) -> ipujax.Trainer:
-    layout = choose_layout(args, ipujax.Layout(), stages=2)
+    layout = choose_layout(args, LOCK_STEP, stages=2)
     model = ipujax.models.SentimentLSTM(WORDS, rngs=nnx.Rngs(args.seed))
     optimizer = ipujax.optim.adamw(0.005, eps=1e-7, eps_style="keras")
     return ipujax.Trainer(model, loss_fn, optimizer, micro_batches=args.micro_batches, reduction="sum", layout=layout)

@@ -17,7 +17,7 @@ import ipujax
 from experiments._common import at_least, choose_layout, duration, figures, make_parser, refuse_with, run, show_plan
 
 ROWS, FEATURES, MIB = 16, 512, 2**20
-LAYOUT = ipujax.Layout(schedule="sequential", device_mapping=[0, 0])
+LAYOUT = ipujax.Layout(schedule="sequential", device_mapping=[0, 0], executor="spmd")
 
 parser = make_parser("lstm_split", __doc__, micro_batches=4, epochs=1)
 parser.add_argument("--checkpoints", type=at_least(0), default=7, help="default: %(default)s")

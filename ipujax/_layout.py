@@ -8,10 +8,11 @@ from numbers import Integral, Real
 
 from ipujax._checks import flag, one_of, some_of, whole_number
 from ipujax._executors import pacing_for
+from ipujax._executors.choice import EXECUTORS
 from ipujax._executors.protocol import Spread
 from ipujax._limits import MOST_DEVICES
 from ipujax._reports.timeline import Timeline
-from ipujax.schedules._built_in import SCHEDULES, built_in
+from ipujax.schedules._lookup import BUILT_IN, ScheduleFunction, make_schedule
 from ipujax.schedules._simulation import phase_costs
 
 # Tiles times the bytes on each.
@@ -24,7 +25,8 @@ class Layout:
 
     Args:
         replicas: Copies of the pipeline, which take the micro-batches in turn.
-        schedule: "grouped", "interleaved", "sequential", "gpipe", "1f1b" or "zero_bubble".
+        schedule: "grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble" or "dualpipe_v". Or a
+            function `(mapping, micro_batches)` that gives each device's tasks in order: see `ipujax.schedules`.
         device_mapping: The device of each stage within a replica. By default stage s is on device s.
         recompute: Stashes only each stage's inputs, and runs its forward pass again for the backward.
         split: Places stages in spite of the model's marks: a number of stages to balance, or the weight
@@ -32,19 +34,24 @@ class Layout:
         shard_optimizer_state: Splits optimizer state and EMA over the replicas too.
         offload: Any of "optimizer" and "ema", to be kept in host memory between updates.
         budget: Bytes per device, or "GC2", "GC200" or "Bow". A layout that needs more is refused.
+        executor: Under "spmd" all devices run one program in lock-step, as IPUs do. Under "mpmd" each compiles and
+            runs only its own stages. "auto" takes "mpmd" if the tasks are large enough to hide their dispatch.
     """
 
     replicas: int = 1
-    schedule: str = "grouped"
+    schedule: str | ScheduleFunction = "grouped"
     device_mapping: Sequence[int] | None = None
     recompute: bool = False
     split: int | Sequence[str] | None = None
     shard_optimizer_state: bool = False
     offload: Sequence[str] = ()
     budget: int | str | None = None
+    executor: str = "auto"
 
     def __post_init__(self) -> None:
-        one_of("schedule", self.schedule, SCHEDULES)
+        if not callable(self.schedule):
+            one_of("schedule", self.schedule, BUILT_IN)
+        one_of("executor", self.executor, EXECUTORS)
         flag("recompute", self.recompute)
         flag("shard_optimizer_state", self.shard_optimizer_state)
         tidied = {
@@ -62,7 +69,7 @@ class Layout:
     def timeline(
         self, *, stages: int | None = None, micro_batches: int, costs: Sequence[float | Sequence[float]] | None = None
     ) -> Timeline:
-        """The schedule as a chart. It needs no model and no devices.
+        """The schedule as a chart. It needs no model and no devices, so under "auto" it shows lock-step.
 
         Args:
             stages: May be left out if `device_mapping` or `split` tells it.
@@ -75,7 +82,8 @@ class Layout:
         if self.split is not None and stages != known_stages(self):
             raise ValueError(f"stages={stages}, but split={self.split!r} makes {known_stages(self)}. Leave stages out.")
         mapping = mapping_for(self, whole_number("stages", stages, maximum=MOST_DEVICES))
-        pacing = pacing_for(built_in(self.schedule, mapping, per_replica(self, micro_batches)), self.recompute)
+        schedule = make_schedule(self.schedule, mapping, per_replica(self, micro_batches))
+        pacing = pacing_for(self.executor, schedule, self.recompute)
         given = [1 / mapping.count(device) for device in mapping] if costs is None else list(costs)
         parts = [list(cost) if isinstance(cost, Iterable) else [cost] * 3 for cost in given]
         valid = all(

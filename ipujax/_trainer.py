@@ -14,7 +14,6 @@ from flax import nnx
 from flax.nnx.filterlib import Filter
 
 from ipujax._checkpoints import loading
-from ipujax._checkpoints.checkpoint import StateFiles
 from ipujax._checkpoints.safetensors_file import write_tensors
 from ipujax._checks import flag, whole_number
 from ipujax._executors.devices import require_devices
@@ -100,7 +99,7 @@ class Trainer:
     def _attach(self, runner: Runner, position: Position) -> None:
         self._runner, self._position = runner, position
         self._store, self._structure = runner.store, runner.computation.structure
-        self._checkpoints = RunCheckpoints(StateFiles(self._structure, runner.rule, runner.store), position)
+        self._checkpoints = RunCheckpoints(runner, position)
 
     @property
     def layout(self) -> Layout:
@@ -195,7 +194,8 @@ class Trainer:
             epochs: How many more. A run that resumes from `checkpoint_dir` does only what is left of them.
             updates_per_epoch: By default an epoch is one pass. With this, the data carries on across epochs.
             max_updates: Stops, even in mid-epoch, once `self.updates` reaches it.
-            updates_per_execution: Updates in one device call. It never changes the results.
+            updates_per_execution: Updates between two looks by the host: callbacks, signals and checkpoints wait for
+                them all, and "spmd" makes them in one device call. It never changes the results.
             prefetch: Device calls' worth of batches read ahead on a thread; 0 reads in the caller's.
             validation: Evaluated after each epoch.
             checkpoint_dir: Saves there after each epoch, at intervals, and on Ctrl-C, SIGTERM or an error,
@@ -323,7 +323,7 @@ class Trainer:
     ) -> Layout:
         """The layout predicted fastest among those whose compiled memory fits. Use it with `with_layout`.
 
-        It searches cuts, replicas, schedule and recomputation, and keeps this layout's sharding and offload.
+        It searches cuts, replicas, schedule and recomputation, and keeps this layout's executor, sharding and offload.
 
         Args:
             devices: The most it may use; by default all.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, SupportsFloat
 
+import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
@@ -33,7 +34,7 @@ class Training:
         )
         self.batch = work.inputs, work.targets
         self.trainer = ipujax.Trainer(
-            load(model, work.weights),
+            load(model, work.weights) if work.weights else model,
             loss_fn,
             optimizer,
             micro_batches=work.micro_batches,
@@ -71,4 +72,13 @@ def fashion_cnn(work: Work, **layout: Any) -> Step:
 
 
 def blocks(work: Work, **layout: Any) -> Step:
-    return Training(residual_blocks(len(work.weights) // 4), squared_error, work, layout)
+    model = residual_blocks(len(work.weights) // 4, *work.weights["layers/0/up/kernel"].shape)
+    return Training(model, squared_error, work, layout)
+
+
+def transformer(work: Work, **layout: Any) -> Step:
+    def loss_fn(model: ipujax.models.Transformer, batch: Batch) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(model(batch[0]), batch[1]).mean()
+
+    model = ipujax.models.Transformer(2000, 64, layers=16, features=256, rngs=nnx.Rngs(0))
+    return Training(model, loss_fn, work, layout)

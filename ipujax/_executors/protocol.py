@@ -28,10 +28,10 @@ class Spread(NamedTuple):
 
 
 class CompiledMemory(NamedTuple):
-    """The compiler's figures for one device, in bytes."""
+    """One device's bytes at its fullest, from the compiler's figures."""
 
-    peak: int  # arguments + outputs - aliased + temporaries
-    temporary: int
+    peak: int
+    temporary: int  # what only a running update needs
     offloaded: int  # kept in host memory
     on_device: int
 
@@ -45,6 +45,10 @@ class WaitingBytes(NamedTuple):
 
 class Pacing(Protocol):
     """How an executor would work through a schedule. It needs no model and no devices."""
+
+    @property
+    def executor(self) -> str:
+        """Its name in a `Layout`."""
 
     @property
     def schedule(self) -> Schedule: ...
@@ -64,6 +68,14 @@ class Pacing(Protocol):
     @property
     def exchanges(self) -> int:
         """How many messages a device sends in an update."""
+
+    @property
+    def dispatches(self) -> int:
+        """How many programs the host starts for an update's tasks."""
+
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether every update moves the weights to their stages, and the gradients back."""
 
     @property
     def description(self) -> str:
@@ -96,6 +108,10 @@ class Executor(Protocol):
     def devices(self) -> np.ndarray:
         """The JAX devices, by replica and by their number within it."""
 
+    @property
+    def fuses_updates(self) -> bool:
+        """Whether one call can make several updates. If not, `updates` below is always 1."""
+
     def compile(self, updates: int = 1) -> None:
         """Compiles ahead of the first call, from shapes alone."""
 
@@ -111,12 +127,10 @@ class Executor(Protocol):
     def forward(self, state: State, batch: Rows, used: int) -> tuple[chex.ArrayTree, list[jax.Array]]:
         """The results stacked by micro-batch, and the variables with their counters `used` micro-batches further."""
 
-    def whole_batch(self, batch: Rows) -> list[np.ndarray]:
-        """The rows as training sees them, although each process may have been given only its own."""
-
-    def count_buffers(self, updates: int = 1) -> dict[str, int]:
-        """A device's bytes by use. It compiles nothing, and is a lower bound on the total."""
+    def count_buffers(self, updates: int = 1) -> list[dict[str, int]]:
+        """Each device's bytes by use. It compiles nothing, and is a lower bound on the total."""
 
     def waiting_bytes(self, stage: int) -> WaitingBytes: ...
 
-    def compiled_memory(self, updates: int = 1) -> CompiledMemory: ...
+    def compiled_memory(self, updates: int = 1) -> list[CompiledMemory]:
+        """For each device of a replica."""

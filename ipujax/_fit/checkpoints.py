@@ -7,20 +7,34 @@ from pathlib import Path
 
 from ipujax._checkpoints import folders
 from ipujax._checkpoints.checkpoint import StateFiles
-from ipujax._checkpoints.manifest import is_checkpoint
-from ipujax._checkpoints.writer import CheckpointWriter
+from ipujax._checkpoints.manifest import Json, is_checkpoint
+from ipujax._checkpoints.writer import CheckpointWriter, Contents
 from ipujax._fit.position import Position
 from ipujax._hosts import failing_together, from_each, is_first
+from ipujax._layout import Layout
+from ipujax._running.runner import Runner
+from ipujax.schedules._lookup import name_of
 
 
 class RunCheckpoints:
-    def __init__(self, files: StateFiles, position: Position) -> None:
-        self._files, self._position, self.writer = files, position, CheckpointWriter()
+    def __init__(self, runner: Runner, position: Position) -> None:
+        self._files = StateFiles(runner.computation.structure, runner.rule, runner.store)
+        self._runner, self._position, self.writer = runner, position, CheckpointWriter()
 
     def save(self, path: Path, frozen: bool) -> None:
-        self.writer.write(
-            path.resolve(), self._files.contents(*self._position.records(), frozen=frozen, snapshot=False)
-        )
+        self.writer.write(path.resolve(), self._contents(frozen, snapshot=False))
+
+    def _contents(self, frozen: bool, snapshot: bool) -> Contents:
+        common, own = self._position.records()
+        executor = {"name": self._runner.executor_name, "layout": _arrangement(self._runner.layout)}
+        return self._files.contents(common | {"executor": executor}, own, frozen=frozen, snapshot=snapshot)
+
+    def _keep_executor(self, record: Json) -> None:
+        """Under the same layout, "auto" goes on as it began. A checkpoint that does not say was made in lock-step."""
+        ours = _arrangement(self._runner.layout)
+        saved = record.get("executor", {"name": "spmd", "layout": ours})
+        if saved["layout"] == ours and saved["name"] != "auto":
+            self._runner.settle(saved["name"])
 
     def restore(self, path: Path, weights_only: bool, by_name: bool = True) -> None:
         self.writer.wait()
@@ -29,6 +43,7 @@ class RunCheckpoints:
             self._files.restore_model(reader)
             return
         self._files.restore(reader)
+        self._keep_executor(reader.manifest.record)
         directory = reader.path.parent.resolve()
         self._position.restore(reader.manifest.record, reader.manifest.processes, directory, by_name)
 
@@ -69,10 +84,15 @@ class RunCheckpoints:
     def save_numbered(self, directory: Path, keep: int, frozen: bool, in_background: bool) -> None:
         self.writer.wait()  # before the snapshot, so that there are never two
         directory = directory.resolve()
-        contents = self._files.contents(*self._position.records(), frozen=frozen, snapshot=in_background)
+        contents = self._contents(frozen, snapshot=in_background)
         path, prune = (
             folders.numbered_path(directory, self._files.store.updates),
             partial(folders.prune, directory, keep),
         )
         self._position.note_saved_in(directory)
         (self.writer.start if in_background else self.writer.write)(path, contents, prune)
+
+
+def _arrangement(layout: Layout) -> str:
+    """What bears on the choice of an executor."""
+    return repr((layout.replicas, name_of(layout.schedule), layout.device_mapping, layout.split))

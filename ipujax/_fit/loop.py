@@ -94,7 +94,7 @@ class Fit:
                 return
         except BaseException:
             # Other processes may be anywhere, and saving needs them all.
-            if jax.process_count() == 1 and directory is not None and self._unsaved and self.runner.is_finite():
+            if jax.process_count() == 1 and directory is not None and self._unsaved and self.runner.store.is_finite():
                 writer.wait_alone()
                 self._save()
             raise
@@ -152,7 +152,7 @@ class Fit:
                 if self._updates_left() <= 0 and position.updates_in_epoch != self._length:
                     return
         self._report_dropped_rows()
-        if not runner.is_finite():
+        if not runner.store.is_finite():
             raise self._diverged("a weight or running statistic")
         logs = {"loss": float("nan")} | position.means.result()  # NaN if every update was skipped
         if options.validation is not None:
@@ -209,7 +209,7 @@ class Fit:
                 )
         elif not np.isfinite(logs["loss"]):
             raise self._diverged("the loss", update)
-        elif not np.isfinite(logs["grad_norm"]) and not self.runner.is_finite():
+        elif not np.isfinite(logs["grad_norm"]) and not self.runner.store.is_finite():
             raise self._diverged("a weight", update)
 
     def _diverged(self, what: str, update: int | None = None) -> FloatingPointError:
@@ -249,7 +249,7 @@ class Fit:
         self._checkpoints.writer.wait()
         if not self._unsaved:
             return
-        if not self.runner.is_finite():
+        if not self.runner.store.is_finite():
             raise self._diverged("a weight or running statistic")
         self._unsaved, self._saved_at = False, self._updates
         with held_back(*STOPPING):

@@ -43,13 +43,19 @@ class StagedProgram:
         positions = self.traced.clocks
         if not positions:
             return list(state), {}
+        start = [state[i] for i in positions]
+        last, each = jax.lax.scan(lambda clocks, _: (self._tick(state, clocks), clocks), start, length=micro_batches)
+        return self._with_clocks(state, last), dict(zip(positions, each, strict=True))
 
-        def with_clocks(values: Sequence[jax.Array]) -> list[jax.Array]:
-            changed = dict(zip(positions, values, strict=True))
-            return [changed.get(i, old) for i, old in enumerate(state)]
+    def skip_clocks(self, state: Sequence[jax.Array], micro_batches: jax.Array) -> list[jax.Array]:
+        """The state after a number of micro-batches that is known only at run time."""
+        start = [state[i] for i in self.traced.clocks]
+        last = jax.lax.fori_loop(0, micro_batches, lambda _, clocks: self._tick(state, clocks), start)
+        return self._with_clocks(state, last)
 
-        def advance(values: list[jax.Array], _: None) -> tuple[list[jax.Array], list[jax.Array]]:
-            return [jnp.asarray(new) for new in self.traced.advance(*with_clocks(values))], values
+    def _tick(self, state: Sequence[jax.Array], clocks: Sequence[jax.Array]) -> list[jax.Array]:
+        return [jnp.asarray(new) for new in self.traced.advance(*self._with_clocks(state, clocks))]
 
-        last, each = jax.lax.scan(advance, [state[i] for i in positions], length=micro_batches)
-        return with_clocks(last), dict(zip(positions, each, strict=True))
+    def _with_clocks(self, state: Sequence[jax.Array], clocks: Sequence[jax.Array]) -> list[jax.Array]:
+        changed = dict(zip(self.traced.clocks, clocks, strict=True))
+        return [changed.get(i, old) for i, old in enumerate(state)]

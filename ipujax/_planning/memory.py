@@ -9,6 +9,7 @@ from ipujax._planning.stages import summarise_stages
 from ipujax._reports.display import in_bytes
 from ipujax._reports.memory import Memory
 from ipujax.optim._trees import wide_type
+from ipujax.schedules._lookup import name_of
 
 
 def stage_needs(executor: Executor) -> list[dict[str, int]]:
@@ -36,9 +37,13 @@ def measure_memory(executor: Executor, layout: Layout, updates: int = 1) -> Memo
     return Memory(executor.compiled_memory(updates), counted, stage_needs(executor), budget_bytes(layout))
 
 
+def fullest_count(executor: Executor, updates: int = 1) -> dict[str, int]:
+    return max(executor.count_buffers(updates), key=lambda uses: sum(uses.values()))
+
+
 def bytes_needed(executor: Executor, layout: Layout, updates: int = 1) -> dict[str, int]:
-    """Bytes by use, without scratch if the counted buffers already exceed the budget."""
-    counted, budget = executor.count_buffers(updates), budget_bytes(layout)
+    """The fullest device's bytes by use, without scratch if the counted buffers already exceed the budget."""
+    counted, budget = fullest_count(executor, updates), budget_bytes(layout)
     over = budget is not None and sum(counted.values()) > budget
     return counted if over else measure_memory(executor, layout, updates).per_device
 
@@ -55,9 +60,9 @@ def require_fit(executor: Executor, layout: Layout, updates: int = 1) -> None:
     largest = sorted(uses, key=lambda use: -uses[use])[:3]
     own = ", ".join(f"{use} {in_bytes(size)}" for use, size in needs[stage].items() if size)
     raise ValueError(
-        f"This layout does not fit: each device needs {'' if 'scratch' in uses else 'at least '}{in_bytes(total)} "
+        f"This layout does not fit: a device needs {'' if 'scratch' in uses else 'at least '}{in_bytes(total)} "
         f"({total:,} bytes), and the budget is {in_bytes(budget)} ({budget:,} bytes). The size is set by stage {stage} "
-        f"({own}). A device is mostly filled by {', '.join(f'{use} {in_bytes(uses[use])}' for use in largest)}. "
+        f"({own}). That device is mostly filled by {', '.join(f'{use} {in_bytes(uses[use])}' for use in largest)}. "
         f"To make room, {_remedy(largest[0], layout, updates)}; trainer.autoplan(batch) searches for a layout."
     )
 
@@ -67,7 +72,7 @@ def _remedy(use: str, layout: Layout, updates: int) -> str:
     smaller = "use smaller micro-batches"
     if use == "stash":
         changes = ["set Layout(recompute=True)"] * (not layout.recompute)
-        changes += ["use schedule='1f1b'"] * (layout.schedule in ("gpipe", "grouped", "zero_bubble"))
+        changes += ["use schedule='1f1b'"] * (name_of(layout.schedule) not in ("1f1b", "interleaved", "sequential"))
         return " or ".join([*changes, smaller])
     if use in ("optimizer", "ema"):
         shard = ["set shard_optimizer_state=True"] * (layout.replicas > 1 and not layout.shard_optimizer_state)

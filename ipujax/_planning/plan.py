@@ -19,4 +19,4 @@ def make_plan(executor: Executor, layout: Layout) -> Plan:
         timeline = Timeline(pacing, costs, "FLOPs")
     else:
         timeline = Timeline(pacing, dict.fromkeys(costs, 1.0), "tasks")
-    return Plan(stages, measure_memory(executor, layout), timeline)
+    return Plan(stages, measure_memory(executor, layout), timeline, pacing.executor)

@@ -10,39 +10,47 @@ import jax
 import numpy as np
 
 from ipujax._executors import make_executor, pacing_for
+from ipujax._executors.choice import choose_executor
 from ipujax._executors.devices import choose_devices
 from ipujax._executors.protocol import Executor, Pacing
-from ipujax._graph.equations import FlatJaxpr
+from ipujax._graph.equations import FlatJaxpr, bytes_of
 from ipujax._graph.phases import Differentiated, differentiate, slice_phases
 from ipujax._graph.placement import Placement, place_by_marks
 from ipujax._graph.split import Splitter
 from ipujax._graph.staged import StagedProgram
 from ipujax._graph.traced import Traced
 from ipujax._layout import Layout, budget_bytes, mapping_for, per_replica, spread_of
+from ipujax._planning.cost import flops
 from ipujax._planning.memory import bytes_needed
 from ipujax._planning.partition import summed, summed_once, trade_offs
 from ipujax._planning.stages import summarise_stages
 from ipujax._reports.stages import StageSummary
 from ipujax._rewrites.cpu import speed_up_for_cpu
 from ipujax._rewrites.precision import apply_precision
-from ipujax._state.train_state import TrainState
-from ipujax._state.update_rule import UpdateRule
-from ipujax.schedules._built_in import built_in
+from ipujax._state.outline import StateOutline
+from ipujax._state.store import Storage
+from ipujax.schedules._lookup import make_schedule
+from ipujax.schedules._schedule import Schedule
+from ipujax.schedules._tasks import Kind, Phase
 
 Cuts = tuple[int, ...]
 
 
 class Planner:
+    """Args:
+    present: Where the state is now, if its executors should leave it there.
+    """
+
     def __init__(
         self,
         traced: Traced,
-        rule: UpdateRule,
-        shapes: TrainState[jax.ShapeDtypeStruct],
+        outline: StateOutline,
         aliases: dict[str, set[str]],
         micro_batches: int,
+        present: Storage | None = None,
     ) -> None:
         self.traced, self.micro_batches = traced, micro_batches
-        self._rule, self._shapes, self._aliases = rule, shapes, aliases
+        self._outline, self._aliases, self._present = outline, aliases, present
         self._passes: dict[tuple[Cuts, int], list[Differentiated]] = {}
 
     @cached_property
@@ -63,9 +71,15 @@ class Planner:
 
     def pacing(self, layout: Layout, stages: int) -> Pacing:
         mapping, count = mapping_for(layout, stages), per_replica(layout, self.micro_batches)
-        return pacing_for(
-            built_in(layout.schedule, mapping, count, self.traced.training), layout.recompute and self.traced.training
-        )
+        schedule = make_schedule(layout.schedule, mapping, count, self.traced.training)
+        executor = self._automatic_executor(schedule) if layout.executor == "auto" else layout.executor
+        return pacing_for(executor, schedule, layout.recompute and self.traced.training)
+
+    def _automatic_executor(self, schedule: Schedule) -> str:
+        passes = 3 if self.traced.training else 1  # a backward pass costs two forward ones
+        work = passes * schedule.micro_batches * flops(self.traced.jaxpr.equations)
+        devices, tasks = len(set(schedule.mapping)), sum(map(len, schedule.orders))
+        return choose_executor(self._outline, devices, tasks, work, bytes_of(self.traced.shapes.weights))
 
     def build(self, layout: Layout, at_least: int = 1, budgeted: bool = True) -> Executor:
         """A forward pass gets `at_least` so many stages, so that the weights need not move for it.
@@ -111,13 +125,14 @@ class Planner:
         return differentiate(self.traced, placement, self._rewrite)
 
     def _rewrite(self, flat: FlatJaxpr) -> FlatJaxpr:
-        flat = apply_precision(flat, self._rule.precision)
+        flat = apply_precision(flat, self._outline.rule.precision)
         return speed_up_for_cpu(flat) if jax.default_backend() == "cpu" else flat
 
     def _assemble(self, layout: Layout, passes: list[Differentiated]) -> Executor:
         pacing = self.pacing(layout, len(passes))
         program = StagedProgram(self.traced, slice_phases(passes, pacing.recomputed, pacing.schedule.splits_backward))
-        return make_executor(program, pacing, self._rule, self._shapes, spread_of(layout))
+        _check_order_of_state(program, pacing.schedule)
+        return make_executor(program, pacing, self._outline, spread_of(layout), self._present)
 
     def choices(self, layout: Layout, stages: int) -> Iterator[Cuts]:
         """The layers that begin the later stages: the fastest choice, then ever slower and smaller ones."""
@@ -139,3 +154,13 @@ class Planner:
             stashed = np.array([*received, 0])[:, None] if stage in pacing.recomputed else activations
             memory.append(2 * weights + activations + depth * stashed)
         return trade_offs([summed([layer.flops for layer in layers]), weights], received, memory)
+
+
+def _check_order_of_state(program: StagedProgram, schedule: Schedule) -> None:
+    for stage in range(schedule.stages):
+        forward = Phase(Kind.FORWARD, stage)
+        if (writes := program.phases[forward].writes) and (task := schedule.first_out_of_order(forward)):
+            raise ValueError(
+                f"The schedule {schedule.name} runs {task} before an earlier micro-batch's, which would change the "
+                f"running state {program.traced.names.state[min(writes)]}. Keep that stage's F tasks in order."
+            )

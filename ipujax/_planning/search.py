@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ipujax._layout import Layout, budget_bytes
-from ipujax._planning.memory import measure_memory
+from ipujax._planning.memory import fullest_count, measure_memory
 from ipujax._planning.planner import Cuts, Planner
 from ipujax._reports.display import Table, in_bytes
 from ipujax.schedules._simulation import duration, phase_costs
@@ -23,9 +23,10 @@ class Machine(NamedTuple):
     flops_per_second: float
     bytes_per_second: float
     seconds_per_collective: float
+    seconds_per_dispatch: float
 
 
-_CPU, _ACCELERATOR = Machine(5e10, 2e9, 5e-5), Machine(1e14, 1e11, 1e-5)
+_CPU, _ACCELERATOR = Machine(5e10, 2e9, 5e-5, 2e-4), Machine(1e14, 1e11, 1e-5, 2e-4)
 _RUNNERS_UP = 5
 
 
@@ -38,10 +39,11 @@ class Candidate:
     smaller: Iterator[Cuts] = field(compare=False)
     exchange_seconds: float = field(compare=False)
     bubble: float = field(compare=False)
+    executor: str = field(compare=False)
 
 
 def search(planner: Planner, base: Layout, devices: int) -> tuple[Layout, Table]:
-    """The layout, and a table of it and its rivals. `base` gives the budget, sharding and offload."""
+    """The layout, and a table of it and its rivals. `base` gives the budget, executor, sharding and offload."""
     budget = budget_bytes(base)
     queue = []
     for order, layout in enumerate(_layouts(planner, base, devices)):
@@ -55,7 +57,7 @@ def search(planner: Planner, base: Layout, devices: int) -> tuple[Layout, Table]
         candidate = heapq.heappop(queue)
         layout, cuts = candidate.layout, tuple(planner.starts[layer] for layer in candidate.layers)
         executor = planner.build_at(layout, cuts, len(cuts) + 1)
-        need, exact = sum(executor.count_buffers().values()), False
+        need, exact = sum(fullest_count(executor).values()), False
         if budget is None or need <= budget:
             memory = measure_memory(executor, layout)
             need, exact = memory.device_bytes, True
@@ -110,11 +112,12 @@ def _predict(planner: Planner, layout: Layout, layers: Cuts, smaller: Iterator[C
     weights = max(sum({k: v for layer in own for k, v in layer.weights.items()}.values()) for own in stages)
     weights *= schedule.stages // schedule.devices
     moved: float = pacing.exchanges * max(own[-1].sent_bytes for own in stages)
-    moved += 2 * weights * ((schedule.devices > 1) + (layout.replicas - 1) / layout.replicas)
+    moved += 2 * weights * ((pacing.gathers_weights and schedule.devices > 1) + (layout.replicas - 1) / layout.replicas)
     exchange = moved / machine.bytes_per_second + pacing.exchanges * machine.seconds_per_collective
-    seconds = max(longest, shared) / machine.flops_per_second + exchange
+    dispatch = pacing.dispatches * machine.seconds_per_dispatch
+    seconds = max(max(longest, shared) / machine.flops_per_second, dispatch) + exchange
     bubble = 1 - total / (longest * schedule.devices) if longest else 0.0
-    return Candidate(seconds, order, layout, layers, smaller, exchange, bubble)
+    return Candidate(seconds, order, layout, layers, smaller, exchange, bubble, pacing.executor)
 
 
 def _named(planner: Planner, layout: Layout, cuts: Cuts) -> Layout:
@@ -138,6 +141,7 @@ def _table(best: Candidate, need: int, refused: list[tuple[Candidate, int, bool]
     def row(candidate: Candidate, outcome: str) -> list[str]:
         return [
             _describe(candidate.layout),
+            candidate.executor,
             f"{candidate.seconds / best.seconds if best.seconds else 1:.2f}x",
             outcome,
         ]
@@ -155,9 +159,9 @@ def _table(best: Candidate, need: int, refused: list[tuple[Candidate, int, bool]
         }
         return "; ".join(reason for reason, holds in reasons.items() if holds) or "more arithmetic on a device"
 
-    rows = [row(best, f"chosen: {in_bytes(need)} on each device")]
+    rows = [row(best, f"chosen: {in_bytes(need)} on the fullest device")]
     for candidate, size, exact in refused[:_RUNNERS_UP]:
         rows.append(row(candidate, f"over budget: needs {'' if exact else 'at least '}{in_bytes(size)}"))
     rows += [row(candidate, why_slower(candidate)) for candidate in slower[:_RUNNERS_UP]]
-    header = ["replicas x mapping, schedule", "predicted time", "outcome"]
-    return Table("Layouts considered", header, rows, left=[header[0], header[2]])
+    header = ["replicas x mapping, schedule", "executor", "predicted time", "outcome"]
+    return Table("Layouts considered", header, rows, left=[header[0], header[1], header[3]])

@@ -5,24 +5,38 @@ from ipujax._reports.display import Displayable, Stacked, Table, in_bytes
 
 
 class Memory(Stacked):
-    """All devices run one program, so all allocate the same.
+    """The bytes on the fullest device. Under "spmd" all devices run one program, so all allocate the same.
 
     Attributes:
-        per_device: Bytes by use. "scratch" is the compiler's total less all the others.
+        device_peaks: The peak bytes on each device of a replica.
+        peak_bytes: The largest of them.
+        per_device: The fullest device's bytes by use. "scratch" is its total less all the others.
         per_stage: Each stage's own need. Its "activations" are one micro-batch's, in stash or scratch.
-        offloaded: Bytes in host memory, for each device.
-        peak_bytes: The compiled arguments + outputs - aliased + temporaries.
-        temporary_bytes: The compiled temporaries.
+        offloaded: Bytes that the fullest device keeps in host memory.
+        temporary_bytes: The part of its total that only a running update needs.
         device_bytes: The sum of `per_device`, which the budget is held against.
         budget: In bytes, or None.
     """
 
     def __init__(
-        self, compiled: CompiledMemory, counted: dict[str, int], per_stage: list[dict[str, int]], budget: int | None
+        self,
+        compiled: list[CompiledMemory],
+        counted: list[dict[str, int]],
+        per_stage: list[dict[str, int]],
+        budget: int | None,
     ) -> None:
-        self.peak_bytes, self.temporary_bytes = compiled.peak, compiled.temporary
-        self.offloaded, self.device_bytes = compiled.offloaded, compiled.on_device
-        self.per_device = counted | {"scratch": self.device_bytes - sum(counted.values())}
+        self.device_peaks = [device.peak for device in compiled]
+        self.peak_bytes = max(self.device_peaks)
+        self._uses = [
+            uses | {"scratch": device.on_device - sum(uses.values())}
+            for device, uses in zip(compiled, counted, strict=True)
+        ]
+        fullest, self.per_device = max(zip(compiled, self._uses, strict=True), key=lambda pair: pair[0].on_device)
+        self.temporary_bytes, self.offloaded, self.device_bytes = (
+            fullest.temporary,
+            fullest.offloaded,
+            fullest.on_device,
+        )
         self.per_stage, self.budget = per_stage, budget
 
     @property
@@ -30,16 +44,31 @@ class Memory(Stacked):
         return self.budget is None or self.device_bytes <= self.budget
 
     def _parts(self) -> list[Displayable]:
-        rows = [[name, in_bytes(size), f"{size / self.device_bytes:.0%}"] for name, size in self.per_device.items()]
-        rows.append(["total", in_bytes(self.device_bytes), "100%"])
-        notes = [f"Offloaded to the host: {in_bytes(self.offloaded)} for each device."] if self.offloaded else []
+        alike = all(uses == self.per_device for uses in self._uses)
+        whose = "each" if alike else "the fullest"
+        notes = [f"Offloaded to the host: {in_bytes(self.offloaded)} for {whose} device."] if self.offloaded else []
         if self.budget is not None:
             notes.append(f"It {'fits' if self.fits else 'does not fit'} the budget of {in_bytes(self.budget)}.")
+        header, rows = self._shares() if alike else self._by_device()
         uses = list(self.per_stage[0])
         own = [[f"stage {i}", *map(in_bytes, needs.values())] for i, needs in enumerate(self.per_stage)]
-        own.append(["padded", *(in_bytes(self.per_device[use]) if use in self.per_device else "-" for use in uses)])
-        note = "Padded is what every device allocates. Activations are one micro-batch's, in stash or scratch."
+        note = "Activations are one micro-batch's, in stash or scratch."
+        if alike:
+            own.append(["padded", *(in_bytes(self.per_device[u]) if u in self.per_device else "-" for u in uses)])
+            note = f"Padded is what every device allocates. {note}"
         return [
-            Table("Memory on each device", ["use", "bytes", "share"], rows, ["use"], " ".join(notes)),
+            Table("Memory on each device", header, rows, header[:1], " ".join(notes)),
             Table("Each stage's own need", ["", *uses], own, [""], note),
         ]
+
+    def _shares(self) -> tuple[list[str], list[list[str]]]:
+        rows = [[name, in_bytes(size), f"{size / self.device_bytes:.0%}"] for name, size in self.per_device.items()]
+        return ["use", "bytes", "share"], [*rows, ["total", in_bytes(self.device_bytes), "100%"]]
+
+    def _by_device(self) -> tuple[list[str], list[list[str]]]:
+        present = [use for use in self.per_device if any(uses[use] for uses in self._uses)]
+        rows = [
+            [str(device), *(in_bytes(uses[use]) for use in present), in_bytes(sum(uses.values()))]
+            for device, uses in enumerate(self._uses)
+        ]
+        return ["device", *present, "total"], rows

@@ -11,12 +11,13 @@ class Plan(Stacked):
 
     Attributes:
         stages, memory, timeline: The parts.
-        peak_bytes: One device's compiled arguments + outputs - aliased + temporaries.
+        executor: The one that will run: "spmd" or "mpmd".
+        peak_bytes: The most that any device holds.
     """
 
-    def __init__(self, stages: Stages, memory: Memory, timeline: Timeline) -> None:
+    def __init__(self, stages: Stages, memory: Memory, timeline: Timeline, executor: str) -> None:
         self.stages, self.memory, self.timeline = stages, memory, timeline
-        self.peak_bytes = memory.peak_bytes
+        self.executor, self.peak_bytes = executor, memory.peak_bytes
 
     def _parts(self) -> list[Displayable]:
         return [self.stages, self.memory, self.timeline]

@@ -24,10 +24,10 @@ class Timeline(Displayable):
     """One update of one replica.
 
     Attributes:
-        time, bubble: Of the ticks that really run, each of which waits for its slowest device. The bubble
+        time, bubble: As the executor runs it: under "spmd" each tick waits for its slowest device. The bubble
             is the share of all device time that is idle.
         ideal_time, ideal_bubble: The same if devices waited only for their inputs.
-        ticks: How many there are.
+        ticks: How many there are. "mpmd" has none.
         stash_slots: For each stage, the most micro-batches waiting for their backward pass.
     """
 
@@ -52,10 +52,8 @@ class Timeline(Displayable):
             time = f"{duration(spans):.4g}" if duration(spans) < 1e4 else abbreviated(duration(spans))
             return f"{name}: {time} {self._unit}, bubble {self._bubble(spans):.1%}", spans
 
-        return [
-            caption(f"As run, {self._description}", self._real),
-            caption("Ideal", self._ideal),
-        ]
+        as_run = caption(f"As run, {self._description}", self._real)
+        return [as_run, caption("Ideal", self._ideal)] if self.ticks else [as_run]
 
     def __str__(self) -> str:
         shortest = min((s.end - s.start for s in self._real if s.end > s.start), default=1)
@@ -82,17 +80,17 @@ class Timeline(Displayable):
 
     def _size(self) -> tuple[float, float]:
         tasks = len(self._real) / self._schedule.devices
-        return min(max(8, 0.2 * (tasks + 2 * self._schedule.stages)), 22), 2.2 + 0.62 * self._schedule.devices
+        return min(max(8, 0.2 * (tasks + 2 * self._schedule.stages)), 22), 1 + len(self._panels()) * (0.6 + 0.31 * self._schedule.devices)
 
     def _draw(self, figure: "FigureBase") -> None:
         from matplotlib.patches import Patch
 
         mapping = self._schedule.mapping
         digit = (self.time or 1) / (self._size()[0] - 1.5) * 0.06  # the time that one digit covers
-        axes = figure.subplots(2, sharex=True)
+        axes = figure.subplots(len(self._panels()), sharex=True, squeeze=False)[:, 0]
         for axis, (caption, spans) in zip(axes, self._panels(), strict=True):
             tasks, devices, starts, ends = zip(*spans, strict=True)
-            shades = [_COLOURS[t.kind][mapping[: t.stage].count(mapping[t.stage]) % 2] for t in tasks]
+            shades = [_COLOURS[t.phase.kind][mapping[: t.stage].count(mapping[t.stage]) % 2] for t in tasks]
             widths = [end - start for start, end in zip(starts, ends, strict=True)]
             axis.barh(devices, widths, 0.86, starts, color=shades, edgecolor="white", linewidth=0.5)
             for task, device, start, end in spans:
@@ -109,7 +107,7 @@ class Timeline(Displayable):
             axis.set_ylabel("device (stages)")
             axis.set_title(caption, loc="left", size=10)
         axes[-1].set_xlabel(f"time in {self._unit}; numbers are micro-batches")
-        kinds = dict.fromkeys(span.task.kind for span in self._real)
+        kinds = dict.fromkeys(span.task.phase.kind for span in self._real)
         handles = [Patch(color=_COLOURS[kind][0], label=kind.name.lower().replace("_", " ")) for kind in kinds]
         if len(set(mapping)) < len(mapping):
             handles.append(Patch(color="#dddddd", label="lighter: the device's next stage"))

@@ -1,7 +1,7 @@
 """What a trainer computes, whatever its layout."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import jax
 import optax
@@ -15,7 +15,8 @@ from ipujax._running.batch import Batch
 from ipujax._running.functions import UserFunction, loss_function, prediction_function
 from ipujax._state.model import ModelStructure, makes_model, modules_in, shape_of_leaf, trace_maker
 from ipujax._state.optimizer import as_optimizer
-from ipujax._state.store import ModelMaker
+from ipujax._state.outline import StateOutline
+from ipujax._state.store import ModelMaker, Storage
 from ipujax._state.train_state import TrainState
 from ipujax._state.update_rule import UpdateRule
 from ipujax.optim._accumulate import REDUCTIONS
@@ -34,6 +35,10 @@ class Computation:
     shapes: TrainState[jax.ShapeDtypeStruct]
     trains: bool
 
+    @cached_property
+    def outline(self) -> StateOutline:
+        return StateOutline(self.rule, self.shapes)
+
     def require_loss(self, purpose: str) -> UserFunction:
         if self.loss_fn is None:
             raise ValueError(
@@ -47,7 +52,14 @@ class Computation:
                 "This trainer has no optimizer, so it cannot train. Build it as Trainer(model, loss_fn, optimizer)."
             )
 
-    def planner(self, batch: Batch, micro_batches: int, training: bool, fn: UserFunction | None = None) -> Planner:
+    def planner(
+        self,
+        batch: Batch,
+        micro_batches: int,
+        training: bool,
+        fn: UserFunction | None = None,
+        present: Storage | None = None,
+    ) -> Planner:
         """For the loss or, given `fn`, for its outputs."""
         structure, shapes = self.structure, self.shapes
         if fn is None:
@@ -56,7 +68,7 @@ class Computation:
             function = prediction_function(structure, fn, batch.tree)
         arguments = Arguments(shapes.weights, shapes.frozen, shapes.variables, batch.micro_shapes(micro_batches))
         traced = trace_micro_batch(function, arguments, Arguments(*structure.names, batch=[]))
-        return Planner(traced, self.rule, shapes, structure.aliases, micro_batches)
+        return Planner(traced, self.outline, structure.aliases, micro_batches, present)
 
 
 def define(

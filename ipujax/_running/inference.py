@@ -1,6 +1,6 @@
 """Forward-only pipelines: evaluation and prediction, on any number of rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from ipujax._running.functions import UserFunction
 from ipujax._running.means import Logs, Means
 from ipujax._running.runner import Runner
 from ipujax._running.sources import check_source, is_one_batch
+from ipujax._state.arrays import HeldArray, Home
 from ipujax._state.figures import nonzero
 from ipujax._weighted import Weighted
 from ipujax.data import Batches
@@ -51,17 +52,21 @@ def _forward(runner: Runner, batches: Iterable[Batch], fn: UserFunction | None, 
             part = batch.take(start + np.arange(padded * rows) % (count * rows))
             executor = runner.forward_executor(part, padded, fn)
             state = store.assembled(executor.storage)
-            if averaged is not None:
-                if averages is None or storage != executor.storage:
-                    storage, homes = executor.storage, executor.storage.homes.weights
-                    averages = [
-                        home.adopt(array).stored for home, array in zip(homes, store.read(averaged), strict=True)
-                    ]
+            if executor.storage != storage:
+                storage, homes = executor.storage, executor.storage.homes
+                if averaged is not None:
+                    averages = _at_home(homes.weights, store.read(averaged))
+            if averages is not None:
                 state = state._replace(weights=averages)
-            results, variables = executor.forward(
-                state.with_variables(variables or state.variables), part.leaves, count
-            )
+            if variables is not None:
+                state = state.with_variables(_at_home(homes.variables, variables))
+            results, advanced = executor.forward(state, part.leaves, count)
+            variables = list(map(Home.holding, homes.variables, advanced))
             yield jax.tree.map(lambda each: np.asarray(each)[:count], results), rows  # noqa: B023
+
+
+def _at_home(homes: list[Home], arrays: Sequence[HeldArray]) -> list[jax.Array]:
+    return [home.adopt(array).stored for home, array in zip(homes, arrays, strict=True)]
 
 
 def evaluate(runner: Runner, data: object, ema: bool, name: str = "data") -> Logs:

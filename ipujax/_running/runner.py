@@ -2,12 +2,14 @@
 
 import signal
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from weakref import WeakSet
 
 import jax
-import jax.numpy as jnp
 
 from ipujax._executors import first_storage
+from ipujax._executors.batches import whole_batch
+from ipujax._executors.choice import require_suitable
 from ipujax._executors.devices import require_devices
 from ipujax._executors.protocol import Executor
 from ipujax._executors.replay import describe, find_fault
@@ -20,7 +22,6 @@ from ipujax._signals import held_back
 from ipujax._state.arrays import HeldArray
 from ipujax._state.figures import Report
 from ipujax._state.store import StateStore, Storage
-from ipujax.optim._trees import all_finite
 
 _REMEMBERED_FUNCTIONS = 8
 
@@ -36,6 +37,7 @@ def storage_for(computation: Computation, layout: Layout) -> Storage:
         raise ValueError(
             "The layout shards or offloads optimizer state, but there is none. Pass an optimizer, or drop it."
         )
+    require_suitable(layout.executor, computation.outline)
     stages = known_stages(layout)
     devices = None if stages is None else max(mapping_for(layout, stages)) + 1
     require_devices(layout.replicas, devices or 1)
@@ -45,12 +47,15 @@ def storage_for(computation: Computation, layout: Layout) -> Storage:
 class Runner:
     """Attributes:
     batch_rows: The rows of the first batch that training was planned for.
+    executor_name: The layout's, with "auto" replaced once the run's first update has settled it.
     """
 
     def __init__(self, computation: Computation, layout: Layout, store: StateStore) -> None:
         self.computation, self.rule, self.layout, self.store = computation, computation.rule, layout, store
         self.batch_rows: int | None = None
+        self.executor_name, self._has_trained = layout.executor, False
         self._stages = known_stages(layout) or 1
+        self._leader: Executor | None = None  # forward passes are of its kind, and leave the state where it has it
         self._training: dict[Hashable, Executor] = {}
         self._forward: dict[UserFunction | None, dict[Hashable, Executor]] = {}
         self._prepared: set[tuple[Executor, int]] = set()
@@ -60,7 +65,7 @@ class Runner:
         if (executor := self._training.get(signature := batch.signature)) is None:
             self.computation.require_optimizer()
             planner = self.computation.planner(batch, self.rule.micro_batches, training=True)
-            executor = self._training[signature] = planner.build(self.layout)
+            executor = self._training[signature] = planner.build(replace(self.layout, executor=self.executor_name))
             self._stages, self.batch_rows = executor.pacing.schedule.stages, self.batch_rows or batch.rows
         return executor
 
@@ -76,21 +81,42 @@ class Runner:
             del self._forward[next(iter(self._forward))]
         key, budgeted = (batch.signature, micro_batches), not self.computation.trains
         if key not in known:
-            planner = self.computation.planner(batch, micro_batches, training=False, fn=fn)
-            known[key] = planner.build(self.layout, self._stages, budgeted)
+            leader = self._leader
+            planner = self.computation.planner(batch, micro_batches, False, fn, leader and leader.storage)
+            layout = replace(self.layout, executor=leader.pacing.executor if leader else self.executor_name)
+            known[key] = planner.build(layout, self._stages, budgeted)
+            self._leader = leader or known[key]
         if budgeted and within_budget and known[key] not in self._within_budget:
             require_fit(known[key], self.layout)
             self._within_budget.add(known[key])
         return known[key]
 
+    def settle(self, name: str) -> None:
+        """Makes "auto" mean that executor from now on, so that a run's rounding does not depend on where it stops."""
+        if self.layout.executor == "auto" and name != self.executor_name:
+            self.executor_name = name
+            self._training = {key: each for key, each in self._training.items() if each.pacing.executor == name}
+            if self._leader and self._leader.pacing.executor != name:
+                self._leader, self._forward, self._has_trained = None, {}, False
+
+    def _follow(self, executor: Executor) -> None:
+        """The first executor that trains decides where the state lives, whatever was evaluated before."""
+        self.settle(executor.pacing.executor)
+        if not self._has_trained:
+            if self._leader and self._leader.storage != executor.storage:
+                self._forward = {}
+            self._leader, self._has_trained = executor, True
+
     def prepare(self, batch: Batch, updates: int = 1) -> Executor:
         """Compiles for so many batches like this one, or refuses them if that is over budget."""
         executor = self.training_executor(batch)
+        updates = updates if executor.fuses_updates else 1
         if (executor, updates) not in self._prepared:
             require_fit(executor, self.layout, updates)
             self.store.require_values()
             executor.compile(updates)
             self.store.assembled(executor.storage)
+            self._follow(executor)
             self._prepared.add((executor, updates))
         return executor
 
@@ -106,21 +132,22 @@ class Runner:
     def train(self, batches: Sequence[Batch]) -> Iterator[Report]:
         """Runs the updates, yielding each one's report as NumPy values. A trap raises at its update."""
         while batches:
-            stacked = jax.device_get(self.execute(batches))
+            count = len(batches) if self.training_executor(batches[0]).fuses_updates else 1
+            stacked = jax.device_get(self.execute(batches[:count]))
             reports = [stacked]
-            if len(batches) > 1:
-                reports = [jax.tree.map(lambda each: each[i], stacked) for i in range(len(batches))]  # noqa: B023
-            done = next((i for i, report in enumerate(reports) if report.trapped), len(reports))
+            if count > 1:
+                reports = [jax.tree.map(lambda each: each[i], stacked) for i in range(count)]  # noqa: B023
+            done = next((i for i, report in enumerate(reports) if report.trapped), count)
             yield from reports[:done]
-            if done < len(batches):
+            if done < count:
                 yield jax.device_get(self.resolve_trap(batches[done]))
-            batches = batches[done + 1 :]
+            batches = batches[min(done + 1, count) :]
 
     def resolve_trap(self, batch: Batch) -> Report:
         """Raises for the update that was just held back, or applies it if its fault is not trapped."""
         executor = self.training_executor(batch)
         state = jax.tree.map(lambda array: array.whole(), executor.storage.arrays_of(self.store.assembled()))
-        rows = executor.whole_batch(batch.leaves)
+        rows = whole_batch(batch.leaves, executor.devices, self.rule.micro_batches)
         if fault := find_fault(executor.program, self.rule, self.layout.replicas, state, rows):
             raise FloatingPointError(describe(fault, self.store.updates + 1))
         return self.execute([batch], armed=False)
@@ -131,17 +158,7 @@ class Runner:
         require_fit(executor, self.layout)
         return executor.gradients(self.store.assembled(executor.storage), batch.leaves)
 
-    def is_finite(self) -> bool:
-        """Whether the weights are, and the model's state, which may hold infinities on purpose, has no NaN."""
-        state = self.store.assembled()
-        return bool(_is_finite(state.weights, state.model_state))
-
     def average_positions(self) -> list[int]:
         if (ema := self.store.positions.ema) is None:
             raise ValueError("This trainer keeps no average. Build it with a decay, as in Trainer(..., ema=0.999).")
         return jax.tree.leaves(ema.average)
-
-
-@jax.jit
-def _is_finite(weights: list[jax.Array], state: list[jax.Array]) -> jax.Array:
-    return all_finite(weights) & ~jnp.array([jnp.isnan(leaf).any() for leaf in state], bool).any()

@@ -73,9 +73,17 @@ class ShardedArray(HeldArray):
                 yield Part(region, on_host(shard)[_corner(lengths)])
 
     def whole(self) -> np.ndarray:
-        if self.stored.is_fully_replicated:
+        holders = {device.process_index for device in self.stored.sharding.device_set}
+        if self.stored.is_fully_replicated and len(holders) == jax.process_count():
             return on_host(self.stored.addressable_shards[0])[_corner(self.shape)].copy()
-        return self._own_elements() if self.stored.is_fully_addressable else super().whole()
+        return super().whole()
+
+
+class _OwnArray(ShardedArray):
+    """A user's array on this process's devices. Every other process has one of its own."""
+
+    def whole(self) -> np.ndarray:
+        return self._own_elements()
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,10 @@ class Home:
     @property
     def sharding(self) -> NamedSharding:
         return self.stored.sharding
+
+    @property
+    def true_shape(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.stored.dtype)
 
     @property
     def bytes_per_device(self) -> int:
@@ -117,7 +129,8 @@ class Home:
                 values[_corner(lengths)] = np.asarray(readable[region])
             return values  # unaligned, so that the device makes a buffer of its own, which it can donate
 
-        return self.holding(jax.make_array_from_callback(self.stored.shape, self.sharding, shard).block_until_ready())
+        stored = jax.make_array_from_callback(self.stored.shape, self.sharding, shard, dtype=self.stored.dtype)
+        return self.holding(stored.block_until_ready())
 
     def _suits(self, array: jax.Array) -> bool:
         alike = (array.shape, array.dtype, array.weak_type) == (self.stored.shape, self.stored.dtype, False)
@@ -133,9 +146,11 @@ class Home:
         return jax.device_put(stored, jax.memory.Space.Host) if self.offloaded else stored
 
 
-def as_source(array: jax.Array | np.ndarray) -> HeldArray | Readable:
+def as_source(array: jax.Array | np.ndarray) -> HeldArray | np.ndarray:
     """A user's array, as `Home.fill` takes it."""
-    return ShardedArray(array, array.shape) if isinstance(array, jax.Array) else array
+    if not isinstance(array, jax.Array):
+        return array
+    return (_OwnArray if array.is_fully_addressable else ShardedArray)(array, array.shape)
 
 
 def on_host(shard: jax.Shard) -> np.ndarray:

@@ -12,8 +12,10 @@ from ipujax._state.arrays import HeldArray, Home, Readable
 from ipujax._state.heap import release_freed_memory
 from ipujax._state.train_state import ModelArrays, TrainState
 from ipujax._state.update_rule import UpdateRule
+from ipujax.optim._trees import all_finite
 
 ModelMaker = Callable[[], Sequence[jax.Array]]  # traceable; gives `ModelArrays.flat`
+ArrayFunction = Callable[[list[jax.Array]], list[jax.Array]]
 
 # JAX 0.10 deadlocks with more than 32 collective programs in flight.
 _IN_FLIGHT = 2
@@ -35,6 +37,18 @@ class Storage(Protocol):
 
     def arrays_of(self, state: TrainState[jax.Array]) -> TrainState[HeldArray]:
         """The reverse of `assemble`. It copies nothing."""
+
+    def everywhere(self, leaf: jax.ShapeDtypeStruct) -> Home:
+        """A home for a small array on every device."""
+
+    def program(self, function: ArrayFunction, inputs: Sequence[Home], outputs: Sequence[Home]) -> ArrayFunction:
+        """Makes a function of arrays in their true shapes run on stored ones. Each device does only its own share."""
+
+
+def move(arrays: dict[int, HeldArray], position: int, home: Home) -> jax.Array:
+    """For `Storage.assemble`: replaces one entry by the array in its new home."""
+    arrays[position] = moved = home.adopt(arrays[position])
+    return moved.stored
 
 
 class StateStore:
@@ -105,6 +119,18 @@ class StateStore:
         arrays = self._arrays()
         return [arrays[position] for position in positions]
 
+    def is_finite(self) -> bool:
+        """Whether the weights are, and the model's state, which may hold infinities on purpose, has no NaN."""
+        state, homes, count = self.assembled(), self._storage.homes, len(self.shapes.weights)
+
+        def check(arrays: list[jax.Array]) -> list[jax.Array]:
+            return [all_finite(arrays[:count]) & ~jnp.array([jnp.isnan(x).any() for x in arrays[count:]], bool).any()]
+
+        if self._finite_check is None:
+            answer = self._storage.everywhere(jax.ShapeDtypeStruct((), bool))
+            self._finite_check = self._storage.program(check, [*homes.weights, *homes.model_state], [answer])
+        return bool(self._finite_check([*state.weights, *state.model_state])[0])
+
     def home(self, position: int) -> Home:
         return self._homes[position]
 
@@ -168,7 +194,8 @@ class StateStore:
     def _use(self, storage: Storage) -> None:
         self._storage = storage
         self._homes: list[Home] = jax.tree.leaves(storage.homes)
-        self._starters: dict[tuple[int, ...], Callable[[list[jax.Array]], list[jax.Array]]] = {}
+        self._starters: dict[tuple[int, ...], ArrayFunction] = {}
+        self._finite_check: ArrayFunction | None = None
 
     def _arrays(self) -> dict[int, HeldArray]:
         if self._assembled is None:
@@ -186,7 +213,11 @@ class StateStore:
         self.require_values(sorted(missing))
         if missing and (maker := self._maker) is not None:
             unmade = [position for position in model if position not in self._loose]
-            self._keep(unmade, _program(lambda: dict(zip(model, maker(), strict=True)), unmade, self._homes)())
+
+            def make(_: list[jax.Array]) -> list[jax.Array]:
+                return [array for position, array in zip(model, maker(), strict=True) if position not in self._loose]
+
+            self._keep(unmade, self._storage.program(make, [], list(map(self.home, unmade)))([]))
             self._maker = None
         if beyond_model:
             self._start(beyond_model)
@@ -194,32 +225,19 @@ class StateStore:
     def _start(self, wanted: tuple[int, ...]) -> None:
         """Makes those arrays of `UpdateRule.init`."""
         rule, homes, shapes = self._rule, self._homes, self.shapes
-        weight_homes, weights = self._storage.homes.weights, []
+        weights = [move(self._loose, position, homes[position]) for position in self.positions.weights]
 
-        def init(stored: list[jax.Array]) -> dict[int, jax.Array]:
+        def init(own: list[jax.Array]) -> list[jax.Array]:
             others = jax.tree.map(jnp.zeros_like, (shapes.frozen, shapes.model_state))  # nothing starts from these
-            state = rule.init(ModelArrays(list(map(Home.read, weight_homes, stored)), *others))
-            return dict(enumerate(jax.tree.leaves(state)))
+            leaves = jax.tree.leaves(rule.init(ModelArrays(own, *others)))
+            return [leaves[position] for position in wanted]
 
-        for position in self.positions.weights:
-            self._loose[position] = weight = homes[position].adopt(self._loose[position])
-            weights.append(weight.stored)
         if wanted not in self._starters:
-            self._starters[wanted] = _program(init, wanted, homes)
+            self._starters[wanted] = self._storage.program(
+                init, self._storage.homes.weights, [homes[p] for p in wanted]
+            )
         self._keep(wanted, self._starters[wanted](weights))
 
     def _keep(self, positions: Sequence[int], stored: list[jax.Array]) -> None:
         jax.block_until_ready(stored)
         self._loose |= {p: self.home(p).holding(array) for p, array in zip(positions, stored, strict=True)}
-
-
-def _program(
-    function: Callable[..., Mapping[int, jax.Array]], wanted: Sequence[int], homes: Sequence[Home]
-) -> Callable[..., list[jax.Array]]:
-    """Compiles `function` so that each device computes only its own share of the wanted arrays."""
-
-    def stored(*arguments: list[jax.Array]) -> list[jax.Array]:
-        arrays = function(*arguments)
-        return [homes[position].write(arrays[position]) for position in wanted]
-
-    return jax.jit(stored, out_shardings=[homes[position].sharding for position in wanted])

@@ -17,6 +17,7 @@ class Schedule:
         mapping: The device of each stage.
         orders: Each device's tasks, in the order that it runs them.
         steps: For a schedule that is defined by a formula, the step at which that puts each task.
+        training: Whether it has backward tasks.
     """
 
     name: str
@@ -24,6 +25,7 @@ class Schedule:
     micro_batches: int
     orders: Sequence[Sequence[Task]]
     steps: Mapping[Task, int] | None = None
+    training: bool = True
 
     def __post_init__(self) -> None:
         given = Counter(task for order in self.orders for task in order)
@@ -36,7 +38,10 @@ class Schedule:
                 if (home := self.mapping[task.stage]) != device:
                     raise ValueError(f"The schedule {self.name} gives {task} to device {device}. Move it to {home}.")
         if missing := needed.difference(given):
-            raise ValueError(f"The schedule {self.name} lacks {min(missing)}. List each task once.")
+            every = "F, B and W" if self.splits_backward else "F and B"
+            raise ValueError(
+                f"The schedule {self.name} lacks {min(missing)}. List {every} once for each stage and micro-batch."
+            )
         _ = self.earliest_steps  # raises if the devices would wait for each other
 
     @property
@@ -49,10 +54,10 @@ class Schedule:
 
     @cached_property
     def phases(self) -> list[Phase]:
-        """A weight-gradient task implies backward ones, and those imply forward ones."""
-        kinds, used = list(Kind), {task.kind for order in self.orders for task in order}
-        last = max(map(kinds.index, used), default=0)
-        return sorted(Phase(kind, stage) for kind in kinds[: last + 1] for stage in range(self.stages))
+        """If any stage has a weight-gradient task, every stage must."""
+        splits = any(task.kind == Kind.WEIGHT_GRADIENT for order in self.orders for task in order)
+        kinds = list(Kind)[: 1 + self.training + splits]
+        return sorted(Phase(kind, stage) for kind in kinds for stage in range(self.stages))
 
     @property
     def splits_backward(self) -> bool:
@@ -62,3 +67,8 @@ class Schedule:
     def earliest_steps(self) -> dict[Task, int]:
         """When each task would start if every task took one step."""
         return {task: int(start) for task, start in start_times(self.orders, self.stages, lambda _: 1).items()}
+
+    def first_out_of_order(self, phase: Phase) -> Task | None:
+        """The first task of that phase to run before one for an earlier micro-batch."""
+        own = (task for task in self.orders[self.mapping[phase.stage]] if task[:2] == phase)
+        return next((task for m, task in enumerate(own) if task.micro_batch != m), None)

@@ -18,18 +18,37 @@ class Phase(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A phase, for one micro-batch."""
+    """One pass through one stage for one micro-batch.
 
-    kind: Kind
+    Attributes:
+        kind: "F" is the forward pass and "B" the backward pass. In a schedule with "W" tasks, "B" computes only
+            what the stage before needs, and "W" the weights' gradients.
+    """
+
+    kind: str
     stage: int
     micro_batch: int
 
     @property
     def phase(self) -> Phase:
-        return Phase(self.kind, self.stage)
+        return Phase(Kind(self.kind), self.stage)
 
     def __str__(self) -> str:
         return f"the {self.kind} task of stage {self.stage} for micro-batch {self.micro_batch}"
+
+
+Orders = list[list[Task]]  # for each device, its tasks in the order that it runs them
+
+
+class Job(NamedTuple):
+    """Phases of one micro-batch that run as one piece of code, with nothing stashed between them."""
+
+    phases: tuple[Phase, ...]
+    micro_batch: int
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [Task(*phase, self.micro_batch) for phase in self.phases]
 
 
 class Link(NamedTuple):

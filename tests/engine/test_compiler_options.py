@@ -5,7 +5,7 @@ from oracle import PlainLoop, assert_close
 from zoo import chain, mse, pairs
 
 from ipujax import Trainer
-from ipujax._executors.spmd import options
+from ipujax._executors import options
 
 
 def test_a_later_jax_that_drops_an_option_trains_with_a_warning(monkeypatch):

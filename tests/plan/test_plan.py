@@ -12,8 +12,7 @@ from zoo import Chain, chain, executor_of, mse, pairs
 import ipujax
 from experiments import ema_regression, fashion_cnn, imdb, lstm_split, transformer
 from ipujax import Layout, Trainer, models
-from ipujax._executors.spmd.batches import to_devices
-from ipujax._executors.spmd.executor import SpmdExecutor
+from ipujax._executors.spmd.executor import SpmdExecutor, to_devices
 from ipujax._running.batch import as_batch
 
 SGD = optax.sgd(0.1)

@@ -5,7 +5,7 @@ from zoo import SCHEDULES
 
 from ipujax import Layout
 from ipujax._executors.spmd.ticks import LockStep
-from ipujax.schedules._built_in import built_in
+from ipujax.schedules._lookup import make_schedule
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._tasks import Kind, Task
 
@@ -74,7 +74,7 @@ def play(lock_step, training):
 def test_every_small_schedule_is_valid(name, training, recompute, counts):
     kinds = "F" if not training else "FBW" if name == "zero_bubble" else "FB"
     for mapping, count in product(MAPPINGS, counts):
-        done = play(LockStep(built_in(name, mapping, count, training), recompute), training)
+        done = play(LockStep(make_schedule(name, mapping, count, training), recompute), training)
         assert len(done) == len(kinds) * len(mapping) * count
         for phase in product(kinds, range(len(mapping))):
             assert [m for *own, m in done if tuple(own) == phase] == list(range(count))
@@ -88,7 +88,7 @@ def test_graphcore_tick_tables_and_stash_depths(stages, count):
         ("interleaved", 2, 2 * (count + stages - 1), [stages - 1 - s for s in line]),
         ("sequential", 2 * stages, 2 * stages * count, [0] * stages),
     ]:
-        table = built_in(name, line, count).steps
+        table = make_schedule(name, line, count).steps
         assert max(table.values()) + 1 == ticks
         for s, m in product(line, range(count)):
             assert table["F", s, m] == gap * m + s
@@ -131,7 +131,7 @@ def test_bubbles_follow_the_formulas(devices, rounds):
 
 @pytest.mark.parametrize("count", [2, 8])
 def test_1f1b_on_two_devices_keeps_its_order_and_loses_little_to_lock_step(count):
-    done = play(LockStep(built_in("1f1b", (0, 1), count)), training=True)
+    done = play(LockStep(make_schedule("1f1b", (0, 1), count)), training=True)
     assert "".join(kind for kind, stage, _ in done if stage == 0) == "F" + "FB" * (count - 1) + "B"
     assert "".join(kind for kind, stage, _ in done if stage == 1) == "FB" * count
     timeline = Layout(schedule="1f1b").timeline(stages=2, micro_batches=count)

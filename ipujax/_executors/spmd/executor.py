@@ -10,17 +10,18 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.stages import Compiled, Traced
 
+from ipujax._executors.batches import as_argument
+from ipujax._executors.homes import bytes_in
+from ipujax._executors.options import compiler_options
 from ipujax._executors.protocol import CompiledMemory, Rows, Spread, State, WaitingBytes
-from ipujax._executors.spmd.batches import to_devices
+from ipujax._executors.records import size_in_bytes
 from ipujax._executors.spmd.mesh import make_mesh
-from ipujax._executors.spmd.options import compiler_options
 from ipujax._executors.spmd.pipeline import BATCH_SPEC, Arrays, Pipeline
-from ipujax._executors.spmd.records import size_in_bytes
 from ipujax._executors.spmd.storage import SpmdStorage
 from ipujax._executors.spmd.ticks import LockStep
 from ipujax._graph.equations import bytes_of, calls_host
 from ipujax._graph.staged import StagedProgram
-from ipujax._state.arrays import HeldArray, Home, ShardedArray
+from ipujax._state.arrays import HeldArray, Home
 from ipujax._state.figures import Report
 from ipujax._state.train_state import TrainState
 from ipujax._state.update_rule import BatchOutcome, UpdateRule
@@ -29,6 +30,8 @@ Shapes = list[jax.ShapeDtypeStruct]
 
 
 class SpmdExecutor:
+    fuses_updates = True
+
     def __init__(
         self,
         program: StagedProgram,
@@ -66,25 +69,21 @@ class SpmdExecutor:
     def forward(self, state: State, batch: Rows, used: int) -> tuple[chex.ArrayTree, Arrays]:
         return self._compiled_forward(state, to_devices([batch], self.batch_shapes()), np.int32(used))
 
-    def whole_batch(self, batch: Rows) -> list[np.ndarray]:
-        placed = to_devices([batch], self.batch_shapes())
-        whole = [ShardedArray(jnp.asarray(each), each.shape).whole() for each in placed]
-        return [each.reshape(leaf.shape) for each, leaf in zip(whole, batch, strict=True)]
-
-    def count_buffers(self, updates: int = 1) -> dict[str, int]:
+    def count_buffers(self, updates: int = 1) -> list[dict[str, int]]:
         pipeline, homes = self.pipeline, self.storage.stored
         working = pipeline.weights.buffers if pipeline.schedule.devices > 1 else ()
-        return {
-            "weights": _bytes_in((homes.weights, homes.frozen)) + bytes_of(working),
+        counted = {
+            "weights": bytes_in((homes.weights, homes.frozen)) + bytes_of(working),
             # A single tick carries nothing to a next one, so its gradients are scratch.
             "gradients": bytes_of(pipeline.gradients.buffers) if len(self.pacing.ticks) > 1 else 0,
-            "optimizer": _bytes_in(homes.optimizer),
-            "ema": _bytes_in(homes.ema),
-            "state": _bytes_in((homes.variables, homes.scale, homes.updates)),
+            "optimizer": bytes_in(homes.optimizer),
+            "ema": bytes_in(homes.ema),
+            "state": bytes_in((homes.variables, homes.scale, homes.updates)),
             "stash": pipeline.links.stash_bytes,
             "messages": pipeline.links.message_bytes,
             "batch": bytes_of(self.batch_shapes(updates)) // pipeline.replicas,
         }
+        return [counted] * pipeline.schedule.devices
 
     def waiting_bytes(self, stage: int) -> WaitingBytes:
         links = self.pipeline.links
@@ -92,14 +91,14 @@ class SpmdExecutor:
         stash = sum(size for link, size in sizes.items() if link.is_stash)
         return WaitingBytes(stash, messages=sum(sizes.values()) - stash)
 
-    def compiled_memory(self, updates: int = 1) -> CompiledMemory:
+    def compiled_memory(self, updates: int = 1) -> list[CompiledMemory]:
         sizes = self.compiled(updates).memory_analysis()
         assert sizes is not None
         passed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        peak, offloaded = passed + sizes.temp_size_in_bytes, _bytes_in(self.storage.stored, offloaded=True)
+        peak, offloaded = passed + sizes.temp_size_in_bytes, bytes_in(self.storage.stored, offloaded=True)
         # XLA's CPU backend counts host arrays among the ordinary arguments.
         on_device = peak if sizes.host_argument_size_in_bytes else peak - offloaded
-        return CompiledMemory(peak, sizes.temp_size_in_bytes, offloaded, on_device)
+        return [CompiledMemory(peak, sizes.temp_size_in_bytes, offloaded, on_device)] * self.pacing.schedule.devices
 
     def batch_shapes(self, updates: int = 1) -> Shapes:
         """Several updates' batches are stacked along a new first axis."""
@@ -133,7 +132,7 @@ class SpmdExecutor:
         return traced
 
     def _compile(self, traced: Traced) -> Compiled:
-        return traced.lower().compile(compiler_options(self.program, self.mesh))
+        return traced.lower().compile(compiler_options(self.program, self.devices))
 
     def _state_shapes(self) -> TrainState[jax.ShapeDtypeStruct]:
         return jax.tree.map(lambda home: home.stored, self.storage.stored)
@@ -156,11 +155,8 @@ class SpmdExecutor:
     @cached_property
     def _compiled_forward(self) -> Compiled:
         def forward(state: State, batch: Arrays, used: jax.Array) -> tuple[chex.ArrayTree, Arrays]:
-            def advance(_: jax.Array, variables: Arrays) -> Arrays:
-                return self.program.advance_clocks(variables, 1)[0]
-
             results = self.pipeline(self.mesh, state, batch, jnp.float32(1)).results
-            return results, jax.lax.fori_loop(0, used, advance, state.variables)
+            return results, self.program.skip_clocks(state.variables, used)
 
         used = jax.ShapeDtypeStruct((), jnp.int32, sharding=self._whole)
         jit = jax.jit(forward, out_shardings=self._whole, keep_unused=True)
@@ -194,5 +190,10 @@ class SpmdExecutor:
         return jax.tree.map(Home.write, self._changing, new), report
 
 
-def _bytes_in(homes: chex.ArrayTree, offloaded: bool = False) -> int:
-    return sum(home.bytes_per_device for home in jax.tree.leaves(homes) if home.offloaded == offloaded)
+def to_devices(batches: Sequence[Rows], shapes: Shapes) -> list[jax.Array | np.ndarray]:
+    leaves = batches[0] if len(batches) == 1 else map(_stack, *batches)
+    return [as_argument(leaf.reshape(shape.shape), shape.sharding) for leaf, shape in zip(leaves, shapes, strict=True)]
+
+
+def _stack(*leaves: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+    return np.stack(leaves) if all(isinstance(leaf, np.ndarray) for leaf in leaves) else jnp.stack(leaves)

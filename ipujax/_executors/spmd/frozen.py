@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from ipujax._executors.spmd.mesh import STAGE
+from ipujax._executors.homes import STAGE
 from ipujax._executors.spmd.packing import Packing, Piece
 from ipujax._graph.equations import bytes_of
 from ipujax._state.arrays import HeldArray, Home, Part, on_host

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax._executors.spmd.mesh import STAGE
-from ipujax._executors.spmd.records import Record, Vectors, largest, size_in_bytes, times, zeros
+from ipujax._executors.homes import STAGE
+from ipujax._executors.records import Record, Vectors, largest, size_in_bytes, times, zeros
 from ipujax._executors.spmd.ticks import LockStep
 from ipujax.schedules._tasks import Link, Task
 
@@ -64,8 +64,14 @@ class Links:
             [zeros(times(width, channel.slots)) for channel, width in channels],
         )
 
+    def _slot(self, link: Link, micro_batch: jax.Array) -> jax.Array | int:
+        table, slots = self.lock_step.slot_tables[link], self.lock_step.slots[link]
+        if any(slot != m % slots for m, slot in enumerate(table)):
+            return jnp.asarray(table, jnp.int32)[micro_batch]
+        return 0 if slots == 1 else jax.lax.rem(micro_batch, np.int32(slots))
+
     def _stash_offsets(self, link: Link, micro_batch: jax.Array) -> dict[str, jax.Array | int]:
-        slot = _slot(micro_batch, self.lock_step.slots[link])
+        slot = self._slot(link, micro_batch)
         return {dtype: self.starts[link][dtype] + slot * size for dtype, size in self.records[link].sizes.items()}
 
     def store(self, waiting: Waiting, link: Link, micro_batch: jax.Array, values: Sequence[jax.Array]) -> Waiting:
@@ -83,18 +89,18 @@ class Links:
         if link.is_stash:
             return record.read(waiting.stashes[link.source.kind.value], self._stash_offsets(link, micro_batch))
         channel = self.channel_of[link]
-        slot = _slot(micro_batch, self.lock_step.channels[channel].slots)
+        slot = self._slot(link, micro_batch)
         offsets = {dtype: slot * width for dtype, width in self.widths[channel].items()}
         return record.read(waiting.inboxes[channel], offsets)
 
     def arrivals(self) -> np.ndarray:
-        """By tick, device and channel: the micro-batch whose message arrives, or -1."""
+        """By tick, device and channel: the slot in which a message arrives, or -1."""
         lock_step, schedule = self.lock_step, self.lock_step.schedule
         table = np.full((len(lock_step.ticks), schedule.devices, len(lock_step.channels)), -1, np.int32)
         for link, channel in self.channel_of.items():
             for m in range(schedule.micro_batches):
                 (tick, _), (_, receiver) = lock_step.times[Task(*link.source, m)], lock_step.ends(link)
-                table[tick, receiver, channel] = m
+                table[tick, receiver, channel] = lock_step.slot_tables[link][m]
         return table
 
     def deliver(self, waiting: Waiting, arrivals: jax.Array) -> Waiting:
@@ -103,7 +109,7 @@ class Links:
         for index, channel in enumerate(self.lock_step.channels):
             pairs = [self.lock_step.ends(link) for link in channel.links]
             local = all(sender == receiver for sender, receiver in pairs)
-            slot = _slot(jnp.maximum(arrivals[index], 0), channel.slots)
+            slot = jnp.maximum(arrivals[index], 0) if channel.slots > 1 else 0
             inbox = {}
             for dtype, sent in waiting.outboxes[index].items():
                 message = sent if local else jax.lax.ppermute(sent, STAGE, pairs)
@@ -113,7 +119,3 @@ class Links:
                 inbox[dtype] = jax.lax.dynamic_update_slice(old, new, start, allow_negative_indices=False)
             inboxes.append(inbox)
         return waiting._replace(inboxes=inboxes)
-
-
-def _slot(micro_batch: jax.Array, slots: int) -> jax.Array | int:
-    return 0 if slots == 1 else jax.lax.rem(micro_batch, np.int32(slots))

@@ -7,9 +7,8 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from ipujax._executors.devices import choose_devices
+from ipujax._executors.homes import REPLICA, STAGE, axis_to_split
 from ipujax._state.arrays import Array, pad_to, trim_to
-
-REPLICA, STAGE = "replica", "stage"
 
 
 def make_mesh(replicas: int, devices: int) -> Mesh:
@@ -28,10 +27,7 @@ class Share:
 
     @property
     def axis(self) -> int | None:
-        if self.parts == 1 or max(self.shape, default=0) < self.parts or 0 in self.shape:
-            return None
-        dividing = [axis for axis, length in enumerate(self.shape) if length % self.parts == 0]
-        return dividing[0] if dividing else self.shape.index(max(self.shape))
+        return axis_to_split(self.shape, self.parts)
 
     @property
     def part_shape(self) -> tuple[int, ...]:

@@ -16,7 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax._executors.spmd.mesh import STAGE, Share
+from ipujax._executors.homes import STAGE
+from ipujax._executors.spmd.mesh import Share
 
 _SMALL = 1 << 14  # arrays up to this size travel together, as one collective costs more than copying them
 

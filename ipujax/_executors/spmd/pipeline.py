@@ -4,7 +4,6 @@ Each kind of job appears once in the program, so its size does not grow with the
 Collectives stay outside the switch, since devices take different branches.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -15,11 +14,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from ipujax._executors.accumulation import Accumulation, mean_of_replicas
+from ipujax._executors.homes import REPLICA, STAGE
+from ipujax._executors.records import Record
 from ipujax._executors.spmd.frozen import buffer_spec, pack_frozen
 from ipujax._executors.spmd.links import Links, Waiting
-from ipujax._executors.spmd.mesh import REPLICA, STAGE
 from ipujax._executors.spmd.packing import Packing
-from ipujax._executors.spmd.records import Record
 from ipujax._executors.spmd.ticks import LockStep
 from ipujax._graph.equations import Atom, shape_of
 from ipujax._graph.phases import PhaseCode
@@ -28,7 +28,6 @@ from ipujax._graph.streaming import run_streaming
 from ipujax._graph.traced import Input, Role, Weighting
 from ipujax._state.train_state import TrainState
 from ipujax._state.update_rule import BatchOutcome
-from ipujax.optim._accumulate import add_gradient, final_factor
 from ipujax.optim._trees import wide_type
 from ipujax.schedules._tasks import Kind, Link, Phase
 
@@ -66,7 +65,7 @@ class Pipeline:
     def __init__(self, program: StagedProgram, lock_step: LockStep, replicas: int, reduction: str) -> None:
         self.program, self.traced, self.codes = program, program.traced, program.phases
         self.lock_step, self.schedule = lock_step, lock_step.schedule
-        self.replicas, self.reduction = replicas, reduction
+        self.replicas = replicas
         shapes, mapping = self.traced.shapes, self.schedule.mapping
         self.weights = Packing(shapes.weights, self._held(lambda code: code.positions(Role.WEIGHT)))
         self.frozen = pack_frozen(shapes.frozen, self._held(lambda code: code.positions(Role.FROZEN)))
@@ -74,13 +73,7 @@ class Pipeline:
         self.gradients = Packing(wide, self._held(lambda code: code.gradients))
         loads = {link: list(map(shape_of, v)) for code in self.codes.values() for link, v in code.loads.items()}
         self.links = Links(lock_step, loads)
-        # Phases on one device that share a weight share its accumulator, and so its running count.
-        adders: dict[tuple[int, int], list[Phase]] = defaultdict(list)
-        for phase, code in self.codes.items():
-            for position in code.gradients:
-                adders[mapping[phase.stage], position].append(phase)
-        self.groups = list(dict.fromkeys(map(tuple, adders.values())))
-        self.group_of = {key: self.groups.index(tuple(phases)) for key, phases in adders.items()}
+        self.accumulation = Accumulation(program, self.schedule, replicas, reduction)
         self.owners = {i: mapping[phase.stage] for phase, code in self.codes.items() for i in code.writes}
 
     def _held(self, positions: Callable[[PhaseCode], Iterable[int]]) -> list[set[int]]:
@@ -113,7 +106,7 @@ class Pipeline:
         return Carry(
             waiting=self.links.empty(),
             gradients=[jnp.zeros_like(buffer) for buffer in self.gradients.buffers],
-            seen=[jnp.zeros((), jnp.float32) for _ in self.groups],
+            seen=[jnp.zeros((), jnp.float32) for _ in self.accumulation.groups],
             running={position: variables[position] for position in self.owners},
             results=list(map(stacked, last.results)),
             weighting=jax.tree.map(stacked, last.weighting),
@@ -202,15 +195,14 @@ class Pipeline:
     def _accumulate(
         self, carry: Carry, device: int, gradients: dict[int, jax.Array], weight: jax.Array | float
     ) -> Carry:
+        group_of = self.accumulation.group_of
+
         def add(position: int, total: jax.Array, gradient: jax.Array) -> jax.Array:
-            seen = carry.seen[self.group_of[device, position]]
-            count = self.schedule.micro_batches
-            if count == 1 and len(self.groups[self.group_of[device, position]]) == 1 and not self.traced.weighted:
-                return gradient.astype(total.dtype)
-            return add_gradient(self.reduction, total, gradient, seen=seen, weight=weight, count=count)
+            group = group_of[device, position]
+            return self.accumulation.add(group, total, gradient, carry.seen[group], weight)
 
         totals = self.gradients.combine(carry.gradients, device, jax.tree.map(jnp.asarray, gradients), add)
-        touched = {self.group_of[device, position] for position in gradients}
+        touched = {group_of[device, position] for position in gradients}
         seen = [old + weight if group in touched else old for group, old in enumerate(carry.seen)]
         return carry._replace(gradients=totals, seen=seen)
 
@@ -222,21 +214,13 @@ class Pipeline:
         if not self.traced.training:
             return Collected(results, {}, [])
         statistics = self._from_owners([carry.running[i] for i in self.owners], list(self.owners.values()))
-        running = dict(zip(self.owners, map(_average, self._from_replicas(statistics)), strict=True))
+        running = dict(zip(self.owners, map(mean_of_replicas, self._from_replicas(statistics)), strict=True))
 
-        count = self.schedule.micro_batches
-        seen: jax.Array | int = count
-        denominator: jax.Array | int = count * self.replicas
-        if weighting is not None:
-            counted = jnp.float32(weighting.amount.sum())
-            seen, denominator = jnp.float32(own_weighting.divisor.sum()), jnp.where(counted > 0, counted, 1)
-        factor = final_factor(self.reduction, seen=seen, denominator=denominator, count=count)
+        factor = self.accumulation.replica_factor(own_weighting, weighting)
         totals = [total * factor for total in carry.gradients]
         if self.replicas > 1:
             totals = jax.lax.psum(totals, REPLICA)
-        # A running mean over several phases' gradients has divided by their number too.
-        shared = self.reduction == "running_mean"
-        factors = {key: len(self.groups[group]) if shared else 1 for key, group in self.group_of.items()}
+        factors = {key: self.accumulation.sharing_factor(*key) for key in self.accumulation.group_of}
         return Collected(results, running, self.gradients.scatter(totals, factors))
 
     def _from_owners(self, values: list[jax.Array], owners: list[int]) -> list[jax.Array]:
@@ -259,7 +243,3 @@ class Pipeline:
 def _record_of(values: list[jax.Array]) -> Record:
     """For one collective for each element type, rather than for each array."""
     return Record(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in values)
-
-
-def _average(each: jax.Array) -> jax.Array:
-    return each[0] if len(each) == 1 else each.astype(wide_type(each.dtype)).mean(0).astype(each.dtype)

@@ -4,18 +4,19 @@ Weights and optimizer state are ordinary arrays split evenly over the stage axis
 them, so that Optax sees the real pytree and global norms, masks and LAMB come out right.
 """
 
-from math import prod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import chex
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
+from ipujax._executors.homes import REPLICA, STAGE, home_on
 from ipujax._executors.protocol import Spread
 from ipujax._executors.spmd.frozen import FrozenBuffers
-from ipujax._executors.spmd.mesh import REPLICA, STAGE, Share
 from ipujax._executors.spmd.packing import Packing
 from ipujax._state.arrays import HeldArray, Home
+from ipujax._state.store import move
 from ipujax._state.train_state import TrainState
 
 
@@ -44,7 +45,7 @@ class SpmdStorage:
         optimizer, self.optimizer_tree = jax.tree.flatten(self.homes.optimizer)
         frozen_homes = self._buffers.homes if self._buffers else self.homes.frozen
         self.stored = self.homes._replace(frozen=frozen_homes, optimizer=optimizer)
-        self._identity = mesh, spread, self._buffers
+        self._mesh, self._identity = mesh, (mesh, spread, self._buffers)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SpmdStorage) and self._identity == other._identity
@@ -54,34 +55,30 @@ class SpmdStorage:
         positions: TrainState[int] = jax.tree.unflatten(tree, range(len(homes)))
         positions = positions._replace(optimizer=jax.tree.leaves(positions.optimizer))
 
-        def move(position: int) -> jax.Array:
-            arrays[position] = moved = homes[position].adopt(arrays[position])
-            return moved.stored
+        def at_home(position: int) -> jax.Array:
+            return move(arrays, position, homes[position])
 
         if self._buffers is None:
-            return jax.tree.map(move, positions)
+            return jax.tree.map(at_home, positions)
         frozen = self._buffers.pack(arrays, positions.frozen)
-        return jax.tree.map(move, positions._replace(frozen=[]))._replace(frozen=frozen)
+        return jax.tree.map(at_home, positions._replace(frozen=[]))._replace(frozen=frozen)
 
     def arrays_of(self, state: TrainState[jax.Array]) -> TrainState[HeldArray]:
         arrays = jax.tree.map(Home.holding, self.stored, state)
         arrays = arrays._replace(optimizer=jax.tree.unflatten(self.optimizer_tree, arrays.optimizer))
         return arrays._replace(frozen=self._buffers.unpack(state.frozen)) if self._buffers else arrays
 
+    def everywhere(self, leaf: jax.ShapeDtypeStruct) -> Home:
+        return home_on(self._mesh, leaf)
+
+    def program(
+        self, function: Callable[[list[jax.Array]], list[jax.Array]], inputs: Sequence[Home], outputs: Sequence[Home]
+    ) -> Callable[[list[jax.Array]], list[jax.Array]]:
+        def on_stored(stored: list[jax.Array]) -> list[jax.Array]:
+            return list(map(Home.write, outputs, function(list(map(Home.read, inputs, stored)))))
+
+        return jax.jit(on_stored, out_shardings=[home.sharding for home in outputs])
+
 
 def _homes(shapes: chex.ArrayTree, mesh: Mesh, axes: tuple[str, ...], offloaded: bool = False) -> Any:
-    def home(leaf: jax.ShapeDtypeStruct) -> Home:
-        # Stage first, then replica within each part, so that optimizer state lines up with its weight.
-        part = shape = tuple(leaf.shape)
-        splits: list[tuple[str, ...]] = [() for _ in shape]
-        for name in axes:
-            share = Share(part, mesh.shape[name])
-            part = share.part_shape
-            if share.axis is not None:
-                splits[share.axis] += (name,)
-        stored = tuple(n * prod(mesh.shape[name] for name in names) for n, names in zip(part, splits, strict=True))
-        spec = jax.P(*(names or None for names in splits))
-        sharding = NamedSharding(mesh, spec, memory_kind="pinned_host" if offloaded else None)
-        return Home(shape, jax.ShapeDtypeStruct(stored, leaf.dtype, sharding=sharding), offloaded)
-
-    return jax.tree.map(home, shapes)
+    return jax.tree.map(lambda leaf: home_on(mesh, leaf, axes, offloaded), shapes)

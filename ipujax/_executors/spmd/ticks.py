@@ -5,25 +5,17 @@ that a later job needs waits in a *slot* of a buffer.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
+from heapq import heappop, heappush
+from itertools import pairwise
 from typing import NamedTuple
 
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._simulation import Costs, Span, without_barriers
-from ipujax.schedules._tasks import Kind, Link, Phase, Task, links_into
+from ipujax.schedules._tasks import Job, Kind, Link, Phase, Task, links_into
 
-
-class Job(NamedTuple):
-    """Phases of one micro-batch that run as one piece of code, with nothing stashed between them."""
-
-    phases: tuple[Phase, ...]
-    micro_batch: int
-
-    @property
-    def tasks(self) -> list[Task]:
-        return [Task(*phase, self.micro_batch) for phase in self.phases]
+Time = tuple[int, int]  # a tick, and a job's place among its device's jobs in that tick
 
 
 class Channel(NamedTuple):
@@ -36,12 +28,14 @@ class Channel(NamedTuple):
 class LockStep:
     """What every device does at every tick of one update, for one replica. It is this executor's `Pacing`.
 
-    Every phase sees its micro-batches in order, so micro-batch m waits in slot `m % slots`.
-
     Attributes:
         ticks: `ticks[t][d]` lists the jobs of device d in tick t. An idle device has no entry.
         fused: The phases that make up one job, or none.
     """
+
+    executor = "spmd"
+    gathers_weights = True
+    dispatches = 1
 
     def __init__(self, schedule: Schedule, recompute: bool = False) -> None:
         self.schedule, self.fused = schedule, _fusable(schedule, recompute)
@@ -50,7 +44,7 @@ class LockStep:
         tick_of, fused = _tick_of_each_task(schedule), set(self.fused)
         by_tick: dict[int, dict[int, list[Job]]] = defaultdict(dict)
         # Backward tasks go first within a tick, since they free a slot that a forward task can take.
-        for task in sorted(tick_of, key=lambda task: (task.kind is Kind.FORWARD, task.stage)):
+        for task in sorted(tick_of, key=lambda task: (task.kind == Kind.FORWARD, task.stage)):
             phases = self.fused if task.phase in fused else (task.phase,)
             if task.phase == phases[0]:
                 jobs = by_tick[tick_of[task]].setdefault(schedule.mapping[task.stage], [])
@@ -58,8 +52,7 @@ class LockStep:
         self.ticks = [by_tick[tick] for tick in sorted(by_tick)]
 
     @cached_property
-    def times(self) -> dict[Task, tuple[int, int]]:
-        """Each task's tick, and its job's place among its device's jobs in that tick."""
+    def times(self) -> dict[Task, Time]:
         return {
             task: (tick, lane)
             for tick, devices in enumerate(self.ticks)
@@ -69,9 +62,9 @@ class LockStep:
         }
 
     @cached_property
-    def slots(self) -> dict[Link, int]:
-        """The most micro-batches that ever wait on each link. Links inside a job are left out."""
-        slots = {}
+    def slot_tables(self) -> dict[Link, list[int]]:
+        """For each link, the slot in which each micro-batch waits. Links inside a job are left out."""
+        tables = {}
         for phase in self.schedule.phases:
             for link in links_into(phase, self.schedule.stages):
                 if link.source in self.fused and link.target in self.fused:
@@ -82,8 +75,13 @@ class LockStep:
                 ]
                 if not link.is_stash:  # a message arrives after the tick's jobs have read theirs
                     waits = [((start[0], 0), (end[0], 0)) for start, end in waits]
-                slots[link] = _most_at_once(waits)
-        return slots
+                tables[link] = _assign_slots(waits)
+        return tables
+
+    @cached_property
+    def slots(self) -> dict[Link, int]:
+        """The most micro-batches that ever wait on each link."""
+        return {link: max(table) + 1 for link, table in self.slot_tables.items()}
 
     @cached_property
     def channels(self) -> list[Channel]:
@@ -168,6 +166,16 @@ def _fusable(schedule: Schedule, recompute: bool) -> tuple[Phase, ...]:
     return (*(Phase(Kind.FORWARD, s) for s in turn), *(Phase(Kind.BACKWARD, s) for s in reversed(turn)))
 
 
-def _most_at_once(spans: Iterable[tuple[tuple[int, int], tuple[int, int]]]) -> int:
-    changes = sorted(change for start, end in spans for change in ((start, 1), (end, -1)))
-    return max(accumulate(step for _, step in changes))
+def _assign_slots(waits: Sequence[tuple[Time, Time]]) -> list[int]:
+    """A slot for each wait, out of as few as can be. If the waits begin and end in order, m gets `m % slots`."""
+    table, count = [0] * len(waits), 0
+    taken: list[tuple[Time, int]] = []  # a heap of slots, by the time at which each is free again
+    for m in sorted(range(len(waits)), key=waits.__getitem__):
+        start, end = waits[m]
+        if taken and taken[0][0] <= start:
+            _, table[m] = heappop(taken)
+        else:
+            table[m], count = count, count + 1
+        heappush(taken, (end, table[m]))
+    in_order = all(start < later and end < last for (start, end), (later, last) in pairwise(waits))
+    return [m % count for m in range(len(waits))] if in_order else table

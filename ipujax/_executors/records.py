@@ -16,7 +16,7 @@ class Record:
 
     def __init__(self, shapes: Iterable[jax.ShapeDtypeStruct]) -> None:
         self.shapes = list(shapes)
-        self._plain = [jax.eval_shape(jax.random.key_data, s) if is_key(s) else s for s in self.shapes]
+        self._plain = list(map(plain_shape, self.shapes))
         self._starts = []
         self.sizes: Counter[str] = Counter()
         for shape in self._plain:
@@ -65,6 +65,11 @@ class Record:
                 value = flat.reshape(plain.shape)
             values.append(jax.random.wrap_key_data(value, dtype=shape.dtype) if is_key(shape) else value)
         return values
+
+
+def plain_shape(shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """Typed random keys travel as their raw data."""
+    return jax.eval_shape(jax.random.key_data, shape) if is_key(shape) else shape
 
 
 def largest(sizes: Iterable[Counter[str]]) -> Counter[str]:

@@ -4,7 +4,7 @@ import warnings
 from functools import cache
 
 import jax
-from jax.sharding import Mesh
+import numpy as np
 
 from ipujax._graph.staged import StagedProgram
 
@@ -21,8 +21,8 @@ _CONVOLUTIONS = {
 }
 
 
-def compiler_options(program: StagedProgram, mesh: Mesh) -> dict[str, str | bool]:
-    if mesh.devices.flat[0].platform != "cpu":
+def compiler_options(program: StagedProgram, devices: np.ndarray) -> dict[str, str | bool]:
+    if devices.flat[0].platform != "cpu":
         return {}
     if jax.__version_info__[:2] > _NEWEST_MEASURED:
         return {name: value for name, value in _EVERY_PROGRAM.items() if _is_known(name, value)}

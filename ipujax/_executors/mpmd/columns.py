@@ -1,0 +1,168 @@
+"""The devices of a layout, and how arrays and work reach them.
+
+A *column* is one device of the pipeline in every replica. It is a mesh, so one program serves all replicas. Every
+process goes through the same calls. For a column in which it has no device it holds arrays without any shard.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from ipujax._executors.homes import REPLICA, STAGE, home_on
+from ipujax._state.arrays import Home
+
+Arrays = list[jax.Array]
+
+# Programs and transfers handed to a device and not yet finished. With fewer it would wait for Python, and JAX 0.10
+# deadlocks past 32.
+IN_FLIGHT = 3
+
+
+class Columns:
+    """Columns go by the number of their device within a replica. None stands for all of them."""
+
+    def __init__(self, devices: np.ndarray) -> None:
+        self.devices = devices
+        self.replicas, self.count = devices.shape
+        self._meshes: dict[int | None, Mesh] = {d: Mesh(column, (REPLICA,)) for d, column in enumerate(devices.T)}
+        self._meshes[None] = Mesh(devices, (REPLICA, STAGE))
+        self._numbers = {mesh: device for device, mesh in self._meshes.items()}
+        self._processes = np.vectorize(lambda device: device.process_index)(devices).T.tolist()
+        self._unfinished: list[deque[jax.Array]] = [deque() for _ in range(self.count)]
+
+    def mesh(self, device: int) -> Mesh:
+        return self._meshes[device]
+
+    def is_local(self, device: int) -> bool:
+        return jax.process_index() in self._processes[device]
+
+    def device_of(self, home: Home) -> int | None:
+        return self._numbers[home.sharding.mesh]
+
+    def devices_of(self, home: Home) -> Sequence[int]:
+        return range(self.count) if (device := self.device_of(home)) is None else [device]
+
+    def home(
+        self, device: int | None, leaf: jax.ShapeDtypeStruct, sharded: bool = False, offloaded: bool = False
+    ) -> Home:
+        """For an array that is the same in every replica. If it is `sharded`, each holds only a part."""
+        return home_on(self._meshes[device], leaf, [REPLICA] * sharded, offloaded)
+
+    def home_for_each(self, device: int, leaf: jax.ShapeDtypeStruct) -> Home:
+        """For an array of which each replica has its own. Several replicas' are stacked along a new first axis."""
+        if self.replicas == 1:
+            return self.home(device, leaf)
+        shape, sharding = (self.replicas, *leaf.shape), NamedSharding(self._meshes[device], jax.P(REPLICA))
+        return Home(shape, jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding), offloaded=False)
+
+    def stack(self, each: jax.Array) -> jax.Array:
+        """An array in such a home, with a replica axis even if there is only one."""
+        return each if self.replicas > 1 else each[None]
+
+    def unstack(self, stacked: jax.Array) -> jax.Array:
+        return stacked if self.replicas > 1 else stacked[0]
+
+    def view(self, everywhere: jax.Array, device: int) -> jax.Array:
+        """One column's copy of an array that all have. It shares the buffers."""
+        return _regroup([everywhere], NamedSharding(self._meshes[device], jax.P()))
+
+    def join(self, copies: Sequence[jax.Array], home: Home) -> jax.Array:
+        """The reverse of `view`, from every column's copy."""
+        return _regroup(copies, home.sharding)
+
+    def send(self, arrays: Arrays, sender: int, receiver: int) -> Arrays:
+        """Copies, each going to the same replica. It does not wait for them."""
+        if sender == receiver or not arrays:
+            return arrays
+        shardings = [NamedSharding(self._meshes[receiver], _spec(array)) for array in arrays]
+        if not (self.is_local(sender) or self.is_local(receiver)):
+            return [absent(array, sharding) for array, sharding in zip(arrays, shardings, strict=True)]
+        if self._processes[sender] != self._processes[receiver]:
+            return self._send_between_processes(arrays, sender, receiver, shardings)
+        if shardings[0].is_fully_addressable:
+            return jax.device_put(arrays, shardings)
+        beside = dict(zip(self.devices[:, sender], self.devices[:, receiver], strict=True))
+        moved = [[jax.device_put(s.data, beside[s.device]) for s in array.addressable_shards] for array in arrays]
+        return [
+            jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+            for array, sharding, shards in zip(arrays, shardings, moved, strict=True)
+        ]
+
+    def _send_between_processes(
+        self, arrays: Arrays, sender: int, receiver: int, shardings: list[NamedSharding]
+    ) -> Arrays:
+        """A `ppermute` on a mesh of the two columns, since a `device_put` to another process can hang on a CPU."""
+        mesh = Mesh(self.devices[:, [sender, receiver]], (REPLICA, STAGE))
+        both = [
+            _regroup([array, _blank(array, sharding)], NamedSharding(mesh, sharding.spec))
+            for array, sharding in zip(arrays, shardings, strict=True)
+        ]
+        moved, finished = _shift(mesh, tuple(sharding.spec for sharding in shardings))(both)
+        self.started(sender, finished)
+        self.started(receiver, finished)
+        return [_regroup([array], sharding) for array, sharding in zip(moved, shardings, strict=True)]
+
+    def publish(self, arrays: Arrays, device: int) -> Arrays:
+        """Arrays that one column has whole, in a form that every process can read."""
+        readable, reached = arrays, set(self._processes[device])
+        for other, processes in enumerate(self._processes):
+            if waiting := set(processes) - reached:
+                copies = self.send(arrays, device, other)
+                readable, reached = copies if jax.process_index() in waiting else readable, reached | waiting
+        return readable
+
+    def started(self, device: int, finished: jax.Array) -> None:
+        """Notes work that a column was given, and waits until there is room for more. It raises what work raised."""
+        unfinished = self._unfinished[device]
+        unfinished.append(finished)
+        while len(unfinished) >= IN_FLIGHT:
+            unfinished.popleft().block_until_ready()
+
+    def finish(self) -> None:
+        """Waits for all the work. It raises what work raised."""
+        for unfinished in self._unfinished:
+            while unfinished:
+                unfinished.popleft().block_until_ready()
+
+    def abandon(self) -> None:
+        """After an error: waits for the rest of the work, which mostly repeats that error."""
+        while any(self._unfinished):
+            with suppress(jax.errors.JaxRuntimeError):
+                self.finish()
+
+
+def absent(like: jax.Array | jax.ShapeDtypeStruct, sharding: NamedSharding) -> jax.Array:
+    """An array on other processes' devices."""
+    return jax.make_array_from_single_device_arrays(like.shape, sharding, [], dtype=like.dtype)
+
+
+def _spec(array: jax.Array) -> jax.P:
+    assert isinstance(array.sharding, NamedSharding)
+    return array.sharding.spec
+
+
+def _blank(like: jax.Array, sharding: NamedSharding) -> jax.Array:
+    zeros = np.zeros(sharding.shard_shape(like.shape), like.dtype)
+    return jax.make_array_from_callback(like.shape, sharding, lambda _: zeros, dtype=like.dtype)
+
+
+def _regroup(arrays: Sequence[jax.Array], sharding: NamedSharding) -> jax.Array:
+    """One array, from those shards of others that lie on the sharding's devices."""
+    shards = [s.data for array in arrays for s in array.addressable_shards if s.device in sharding.device_set]
+    return jax.make_array_from_single_device_arrays(arrays[0].shape, sharding, shards, dtype=arrays[0].dtype)
+
+
+@cache
+def _shift(mesh: Mesh, specs: tuple[jax.P, ...]) -> Callable[[Arrays], tuple[Arrays, jax.Array]]:
+    """Its arrays only claim to be the same in both columns, which spares them a new axis and so a copy."""
+
+    def shift(arrays: Arrays) -> tuple[Arrays, bool]:
+        return jax.lax.ppermute(arrays, STAGE, [(0, 1)]), True
+
+    ends = {"in_specs": (list(specs),), "out_specs": (list(specs), jax.P())}
+    return jax.jit(jax.shard_map(shift, mesh=mesh, check_vma=False, **ends))  # type: ignore[call-overload]

@@ -1,0 +1,162 @@
+"""The program of one kind of job: some phases of one micro-batch, on one column."""
+
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from ipujax._executors.accumulation import Accumulation
+from ipujax._executors.mpmd.columns import Arrays, Columns
+from ipujax._executors.mpmd.programs import Options, Program
+from ipujax._executors.records import plain_shape
+from ipujax._graph.equations import Atom, is_key, shape_of
+from ipujax._graph.phases import PhaseCode, PhaseOutputs
+from ipujax._graph.traced import Input, Role
+from ipujax._state.arrays import Home
+from ipujax.schedules._tasks import Link, Phase
+
+
+class Tally(StrEnum):
+    """What jobs add to, beside running state."""
+
+    TOTAL = "total"  # of a weight's gradients
+    SEEN = "seen"  # the weight of the gradients in a group of totals
+    RESULT = "result"  # a leaf of the results and the weighting, stacked by micro-batch
+
+
+class Held(NamedTuple):
+    """An array that stays on a device throughout a batch."""
+
+    device: int
+    use: Role | Tally
+    position: int
+
+
+def held_by(device: int, code: PhaseCode, accumulation: Accumulation) -> tuple[list[Held], list[Held]]:
+    """What a phase changes, and what it only reads."""
+    changes = [Held(device, Tally.TOTAL, position) for position in code.gradients]
+    changes += [Held(device, Tally.SEEN, accumulation.group_of[device, position]) for position in code.gradients]
+    changes += [Held(device, Role.RUNNING, position) for position in code.writes]
+    changes += [Held(device, Tally.RESULT, i) for i in range(len(jax.tree.leaves((code.results, code.weighting))))]
+    reads = [Held(device, *source) for source in code.inputs.values() if source.role is not Role.BATCH]
+    return changes, [held for held in reads if held not in changes]
+
+
+class JobProgram:
+    """Its arguments are `changes`, `reads`, the values of `loads`, `rows` and, if it is `numbered`, the micro-batch.
+
+    Its results are `changes` and the values of `stores`.
+
+    Attributes:
+        rows: The homes of the leaves of the batch that it reads, by their position.
+        loads, stores: The homes of each link's values.
+    """
+
+    def __init__(
+        self,
+        columns: Columns,
+        device: int,
+        codes: dict[Phase, PhaseCode],
+        accumulation: Accumulation,
+        home_of: Callable[[Held], Home],
+        options: Options,
+    ) -> None:
+        self.device, self._columns, self._codes, self._accumulation = device, columns, codes, accumulation
+        self.stage = next(iter(codes)).stage
+        found = [held_by(device, code, accumulation) for code in codes.values()]
+        self.changes = list(dict.fromkeys(held for changes, _ in found for held in changes))
+        self.reads = list(dict.fromkeys(held for _, reads in found for held in reads))
+        self.numbered = any(held.use in (Role.CLOCK, Tally.RESULT) for held in (*self.changes, *self.reads))
+        self.rows: dict[int, Home] = {}
+        self.loads: dict[Link, list[Home]] = {}
+        self.stores: dict[Link, list[Home]] = {}
+        for code in codes.values():
+            self.rows |= {own.position: self._home(var) for var, own in code.inputs.items() if own.role is Role.BATCH}
+            self.loads |= {
+                link: list(map(self._home, own)) for link, own in code.loads.items() if link.source not in codes
+            }
+            self.stores |= {
+                link: list(map(self._home, own)) for link, own in code.stores.items() if link.target not in codes
+            }
+        self.number = columns.home(device, jax.ShapeDtypeStruct((), jnp.int32))
+
+        changed = list(map(home_of, self.changes))
+        arguments = [*changed, *map(home_of, self.reads), *(home for own in self.loads.values() for home in own)]
+        arguments += [*self.rows.values(), *[self.number] * self.numbered]
+        results = [*changed, *(home for own in self.stores.values() for home in own)]
+        function = (
+            self._run
+            if columns.replicas == 1
+            else _for_each_replica(self._run, columns.mesh(device), arguments, results)
+        )
+        self.program = Program(columns, device, function, arguments, results, len(changed), options)
+
+    def _home(self, atom: Atom) -> Home:
+        return self._columns.home_for_each(self.device, plain_shape(shape_of(atom)))
+
+    def _run(self, arguments: Arrays) -> Arrays:
+        given = iter(arguments)
+        held = {key: next(given) for key in (*self.changes, *self.reads)}
+        links: dict[Link, Sequence[jax.Array]] = {}
+        for link in self.loads:
+            links[link] = [_typed(next(given), shape_of(var)) for var in self._codes[link.target].loads[link]]
+        rows = {position: next(given) for position in self.rows}
+        micro_batch = next(given, 0)
+
+        def fetch(source: Input) -> jax.Array:
+            if source.role is Role.BATCH:
+                return rows[source.position]
+            array = held[Held(self.device, *source)]
+            return jax.lax.dynamic_index_in_dim(array, micro_batch, 0, False) if source.role is Role.CLOCK else array
+
+        for code in self._codes.values():
+            made = code.execute(fetch, links.__getitem__)
+            links |= made.stores
+            held |= self._tally(held, made, micro_batch)
+        stored = [
+            jax.random.key_data(value) if is_key(value) else jnp.asarray(value, home.stored.dtype)
+            for link, homes in self.stores.items()
+            for value, home in zip(links[link], homes, strict=True)
+        ]
+        return [*(held[key] for key in self.changes), *stored]
+
+    def _tally(
+        self, held: dict[Held, jax.Array], made: PhaseOutputs[jax.Array], micro_batch: jax.Array | int
+    ) -> dict[Held, jax.Array]:
+        device, accumulation = self.device, self._accumulation
+        new = {Held(device, Role.RUNNING, position): jnp.asarray(value) for position, value in made.writes.items()}
+        for index, result in enumerate(jax.tree.leaves((made.results, made.weighting))):
+            key = Held(device, Tally.RESULT, index)
+            new[key] = jax.lax.dynamic_update_index_in_dim(held[key], jnp.asarray(result), micro_batch, 0)
+        weight = 1.0 if made.gradient_weight is None else jnp.float32(made.gradient_weight)
+        for position, gradient in made.gradients.items():
+            group = accumulation.group_of[device, position]
+            total, seen = Held(device, Tally.TOTAL, position), Held(device, Tally.SEEN, group)
+            new[total] = accumulation.add(group, held[total], jnp.asarray(gradient), held[seen], weight)
+            new[seen] = held[seen] + weight
+        return new
+
+
+def _typed(array: jax.Array, shape: jax.ShapeDtypeStruct) -> jax.Array:
+    return jax.random.wrap_key_data(array, dtype=shape.dtype) if is_key(shape) else array
+
+
+def _for_each_replica(
+    function: Callable[[Arrays], Arrays], mesh: Mesh, arguments: list[Home], results: list[Home]
+) -> Callable[[Arrays], Arrays]:
+    """Each replica runs `function` on its own arrays, and on those that all share. No replica waits for another."""
+
+    def in_one(arrays: Arrays) -> Arrays:
+        own = [x if home.sharding.is_fully_replicated else x[0] for x, home in zip(arrays, arguments, strict=True)]
+        return [result[None] for result in function(own)]
+
+    return jax.shard_map(
+        in_one,
+        mesh=mesh,
+        in_specs=([home.sharding.spec for home in arguments],),
+        out_specs=[home.sharding.spec for home in results],
+        check_vma=False,  # stock Flax loops do not type-check with it
+    )

@@ -1,0 +1,205 @@
+"""One batch through the pipeline. The host hands out the jobs in order, a few ahead of the devices."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipujax._executors.accumulation import Accumulation, mean_of_replicas
+from ipujax._executors.batches import as_argument
+from ipujax._executors.mpmd.columns import Arrays
+from ipujax._executors.mpmd.flow import Flow
+from ipujax._executors.mpmd.jobs import Held, JobProgram, Tally
+from ipujax._executors.mpmd.order import DispatchOrder
+from ipujax._executors.mpmd.programs import Options, Program
+from ipujax._executors.mpmd.storage import MpmdStorage
+from ipujax._executors.protocol import Rows, State
+from ipujax._graph.equations import flatten, shape_of
+from ipujax._graph.staged import StagedProgram
+from ipujax._graph.traced import Role, Weighting
+from ipujax._state.arrays import HeldArray, Home, as_source
+from ipujax._state.train_state import Leaf, TrainState
+from ipujax._state.update_rule import BatchOutcome, UpdateRule
+from ipujax.optim._trees import wide_type
+from ipujax.schedules._tasks import Kind, Link, Phase
+
+_FROM_STATE = (Role.WEIGHT, Role.FROZEN, Role.FIXED)
+
+
+class Pipeline:
+    """Attributes:
+    jobs: The program for each kind of job.
+    tallies: What the jobs change, and `run` returns.
+    prepared: What is made for them before the batch: the tallies, the clocks' values and the loss scale.
+    borrowed: What they read from the state, with its home there. Another device's array is copied for the batch.
+    """
+
+    def __init__(
+        self, program: StagedProgram, order: DispatchOrder, rule: UpdateRule, storage: MpmdStorage, options: Options
+    ) -> None:
+        self.order, self.schedule, self.columns = order, order.schedule, storage.columns
+        self._program, self._rule, self._homes, self._options = program, rule, storage.homes, options
+        self._accumulation = Accumulation(program, self.schedule, self.columns.replicas, rule.reduction)
+        last = program.phases[Phase(Kind.FORWARD, self.schedule.stages - 1)]
+        self._results, self._result_tree = jax.tree.flatten((last.results, last.weighting))
+        self.jobs: dict[tuple[Phase, ...], JobProgram] = {}
+        for phases in dict.fromkeys(job.phases for wave in order.waves for job in wave):
+            device, codes = self.schedule.mapping[phases[0].stage], {phase: program.phases[phase] for phase in phases}
+            self.jobs[phases] = JobProgram(self.columns, device, codes, self._accumulation, self.home_of, options)
+        reads = list(dict.fromkeys(held for job in self.jobs.values() for held in job.reads))
+        self.tallies = list(dict.fromkeys(held for job in self.jobs.values() for held in job.changes))
+        self.prepared = [*self.tallies, *(held for held in reads if held.use not in _FROM_STATE)]
+        self.borrowed: dict[Held, Home] = {h: _pick(storage.homes, h) for h in reads if h.use in _FROM_STATE}
+
+    @property
+    def programs(self) -> list[Program]:
+        """The longest to compile come first, so that the threads finish together."""
+        jobs = sorted(self.jobs.items(), key=lambda item: -sum(len(self._program.phases[p].equations) for p in item[0]))
+        return [*(job.program for _, job in jobs), *self.preparation.programs]
+
+    def home_of(self, held: Held) -> Home:
+        device, use, position = held
+        shapes, columns, count = self._program.traced.shapes, self.columns, self.schedule.micro_batches
+        if use in _FROM_STATE:
+            return columns.home(device, _pick(self._homes, held).true_shape)
+        if use is Role.LOSS_SCALE:
+            return columns.home(device, jax.ShapeDtypeStruct((), jnp.float32))
+        if use is Tally.SEEN:
+            leaf = jax.ShapeDtypeStruct((), jnp.float32)
+        elif use is Tally.TOTAL:
+            leaf = jax.ShapeDtypeStruct(shapes.weights[position].shape, wide_type(shapes.weights[position].dtype))
+        elif use is Role.RUNNING:
+            leaf = shapes.state[position]
+        else:
+            one = shapes.state[position] if use is Role.CLOCK else shape_of(self._results[position])
+            leaf = jax.ShapeDtypeStruct((count, *one.shape), one.dtype)
+        return columns.home_for_each(device, leaf)
+
+    @cached_property
+    def preparation(self) -> Flow:
+        """From the variables and the loss scale's state to what is `prepared`."""
+        count, replicas, homes = (
+            self.schedule.micro_batches,
+            self.columns.replicas,
+            list(map(self.home_of, self.prepared)),
+        )
+
+        def prepare(state: State) -> Arrays:
+            clocks = self._program.advance_clocks(state.variables, count * replicas)[1]
+
+            def first_value(held: Held, home: Home) -> jax.Array:
+                if held.use is Role.CLOCK:
+                    each = clocks[held.position]
+                    return self.columns.unstack(each.reshape(count, replicas, *each.shape[1:]).swapaxes(0, 1))
+                if held.use is Role.RUNNING:
+                    return jnp.broadcast_to(state.variables[held.position], home.shape)
+                return self._rule.scale_of(state) if held.use is Role.LOSS_SCALE else jnp.zeros_like(home.true_shape)
+
+            return list(map(first_value, self.prepared, homes))
+
+        inputs = _without_weights(self._homes)
+        jaxpr = jax.make_jaxpr(prepare)(jax.tree.map(lambda home: home.true_shape, inputs))
+        return Flow(self.columns, flatten(jaxpr, final=True), jax.tree.leaves(inputs), homes, self._options)
+
+    def run(self, state: State, batch: Rows) -> Arrays:
+        """The tallies, once every job has finished. The state is as it was, also after an error."""
+        held = dict(zip(self.prepared, self.preparation(jax.tree.leaves(_without_weights(state))), strict=True))
+        held |= self._borrow(state)
+        self._run_jobs(held, [self._by_micro_batch(leaf) for leaf in batch])
+        self.columns.finish()
+        return [held[key] for key in self.tallies]
+
+    def _borrow(self, state: State) -> dict[Held, jax.Array]:
+        borrowed, routes = {}, defaultdict(list)
+        for held, home in self.borrowed.items():
+            if (owner := self.columns.device_of(home)) is None:
+                borrowed[held] = self.columns.view(_pick(state, held), held.device)
+            else:
+                routes[owner, held.device].append(held)
+        for (owner, device), keys in routes.items():
+            borrowed.update(zip(keys, self.columns.send([_pick(state, k) for k in keys], owner, device), strict=True))
+        return borrowed
+
+    def _by_micro_batch(self, leaf: jax.Array | np.ndarray) -> np.ndarray:
+        rows = source.whole() if isinstance(source := as_source(leaf), HeldArray) else source
+        count, replicas = self.schedule.micro_batches, self.columns.replicas
+        return rows.reshape(count, *[replicas] * (replicas > 1), len(rows) // (count * replicas), *rows.shape[1:])
+
+    def _run_jobs(self, held: dict[Held, jax.Array], batch: list[np.ndarray]) -> None:
+        """Only `waiting` keeps what a job leaves, so that it is freed as soon as the job that takes it has run."""
+        waiting: dict[tuple[Link, int], Arrays] = {}
+        mapping = self.schedule.mapping
+        for wave in self.order.waves:
+            for phases, micro_batch in wave:
+                self._run_job(self.jobs[phases], micro_batch, held, batch, waiting)
+            for phases, micro_batch in wave:
+                for link in self.jobs[phases].stores:
+                    ends = mapping[link.source.stage], mapping[link.target.stage]
+                    waiting[link, micro_batch] = self.columns.send(waiting[link, micro_batch], *ends)
+
+    def _run_job(
+        self,
+        job: JobProgram,
+        micro_batch: int,
+        held: dict[Held, jax.Array],
+        batch: list[np.ndarray],
+        waiting: dict[tuple[Link, int], Arrays],
+    ) -> None:
+        arguments: list[jax.Array | np.ndarray] = [held[key] for key in (*job.changes, *job.reads)]
+        arguments += [array for link in job.loads for array in waiting.pop((link, micro_batch))]
+        if job.program.is_local:
+            arguments += [as_argument(batch[i][micro_batch], home.sharding) for i, home in job.rows.items()]
+            if job.numbered:
+                arguments.append(as_argument(np.array(micro_batch, np.int32), job.number.sharding))
+        results = iter(job.program(arguments))
+        held.update((key, next(results)) for key in job.changes)
+        for link, homes in job.stores.items():
+            waiting[link, micro_batch] = [next(results) for _ in homes]
+
+    def outcome(self, variables: Arrays, tallies: Arrays) -> BatchOutcome:
+        """To be traced: what the tallies amount to over all devices and replicas."""
+        stacked = {held: self.columns.stack(array) for held, array in zip(self.tallies, tallies, strict=True)}
+        each_replicas, own_weighting = self._results_in(stacked)
+        results, weighting = jax.tree.map(
+            lambda each: jax.lax.collapse(each.swapaxes(0, 1), 0, 2), (each_replicas, own_weighting)
+        )
+        results = self._program.traced.result_tree.unflatten(results)
+        if not self._program.traced.training:
+            return BatchOutcome(results, variables, [])
+        variables, _ = self._program.advance_clocks(variables, self.schedule.micro_batches * self.columns.replicas)
+        for held, each in stacked.items():
+            if held.use is Role.RUNNING:
+                variables[held.position] = mean_of_replicas(each)
+        factor = self._accumulation.replica_factor(own_weighting, weighting)
+        return BatchOutcome(results, variables, self._gradients(stacked, jnp.asarray(factor, jnp.float32)))
+
+    def _results_in(self, stacked: Mapping[Held, jax.Array]) -> tuple[Arrays, Weighting[jax.Array] | None]:
+        last = self.schedule.mapping[-1]
+        leaves = [stacked[Held(last, Tally.RESULT, index)] for index in range(len(self._results))]
+        return jax.tree.unflatten(self._result_tree, leaves)
+
+    def _gradients(self, stacked: Mapping[Held, jax.Array], factor: jax.Array) -> Arrays:
+        shares: dict[int, dict[int, jax.Array]] = defaultdict(dict)
+        for (device, use, position), totals in stacked.items():
+            if use is Tally.TOTAL:
+                own = (factor * self._accumulation.sharing_factor(device, position)).astype(totals.dtype)
+                shares[position][device] = (totals * own.reshape(-1, *[1] * (totals.ndim - 1))).sum(0)
+        gradients = []
+        for position, home in enumerate(self._homes.weights):
+            # A sum is placed beside its first operand, so a tied weight's owner comes first.
+            owner = self.columns.device_of(home)
+            terms = [share for _, share in sorted(shares[position].items(), key=lambda item: item[0] != owner)]
+            gradients.append(sum(terms[1:], terms[0]) if terms else jnp.zeros(home.shape, wide_type(home.stored.dtype)))
+        return gradients
+
+
+def _pick(state: TrainState[Leaf], held: Held) -> Leaf:
+    own = state.weights if held.use is Role.WEIGHT else state.frozen if held.use is Role.FROZEN else state.variables
+    return own[held.position]
+
+
+def _without_weights(state: TrainState[Leaf]) -> TrainState[Leaf]:
+    return state._replace(weights=[], frozen=[], optimizer=None, ema=None)

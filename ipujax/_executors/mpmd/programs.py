@@ -1,0 +1,80 @@
+"""One compiled program for one column."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.stages import Compiled, Lowered
+
+from ipujax._executors.mpmd.columns import Arrays, Columns, absent
+from ipujax._state.arrays import Home
+
+Options = dict[str, str | bool]
+
+
+class Program:
+    """A function from a list of arrays to a list of arrays, each as its home stores it.
+
+    Args:
+        donated: So many first arguments are used up, and the same number of first results take their buffers.
+    """
+
+    def __init__(
+        self,
+        columns: Columns,
+        device: int,
+        function: Callable[[Arrays], Arrays],
+        arguments: Sequence[Home],
+        results: Sequence[Home],
+        donated: int,
+        options: Options,
+    ) -> None:
+        self.device, self.arguments, self.results, self.donated = device, arguments, results, donated
+        self._columns, self._function, self._options = columns, function, options
+        self.is_local = columns.is_local(device)
+        self.compiled: Compiled | None = None
+
+    def __call__(self, arguments: Sequence[jax.Array | np.ndarray]) -> Arrays:
+        """Hands it to the column, and waits only if that has enough to do. It must have been compiled."""
+        if not self.is_local:
+            return [absent(home.stored, home.sharding) for home in self.results]
+        assert self.compiled is not None
+        results, finished = self.compiled(arguments[: self.donated], arguments[self.donated :])
+        self._columns.started(self.device, finished)
+        return results
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What it needs while it runs, beside its arguments and results."""
+        assert self.compiled is not None
+        sizes = self.compiled.memory_analysis()
+        assert sizes is not None
+        return sizes.temp_size_in_bytes
+
+    def lower(self) -> Lowered:
+        # A result of its own tells when the program has finished, as waiting on another would keep that alive.
+        def program(donated: Arrays, others: Arrays) -> tuple[Arrays, jax.Array]:
+            return self._function([*donated, *others]), jnp.asarray(True)
+
+        flag = self._columns.home(self.device, jax.ShapeDtypeStruct((), bool))
+        shardings = [home.sharding for home in self.results], flag.sharding
+        shapes = [home.stored for home in self.arguments]
+        jit = jax.jit(program, donate_argnums=0, out_shardings=shardings, keep_unused=True)
+        return jit.lower(shapes[: self.donated], shapes[self.donated :])
+
+    def compile(self, lowered: Lowered) -> None:
+        self.compiled = lowered.compile(self._options)
+
+
+def compile_together(programs: Iterable[Program]) -> None:
+    """Python lowers one program while other threads compile the ones before."""
+    waiting = (program for program in programs if program.compiled is None)
+    pool = ThreadPoolExecutor(os.cpu_count(), "ipujax-compile")
+    try:
+        for compiling in [pool.submit(program.compile, program.lower()) for program in waiting]:
+            compiling.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,84 @@
+"""From what `Layout(schedule=...)` was given to a checked `Schedule`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from itertools import islice
+from numbers import Integral
+from typing import TypeGuard
+
+from ipujax._limits import MOST_TASKS
+from ipujax.schedules._formulas import (
+    forward_steps,
+    gpipe,
+    grouped,
+    in_order_of,
+    interleaved,
+    sequential,
+    training_steps,
+)
+from ipujax.schedules._orders import dualpipe_v, one_f_one_b, zero_bubble
+from ipujax.schedules._schedule import Schedule
+from ipujax.schedules._tasks import Kind, Orders, Task
+
+ScheduleFunction = Callable[[Sequence[int], int], Iterable[Iterable[Task]]]
+
+_FORMULAS = {"grouped": grouped, "interleaved": interleaved, "sequential": sequential, "gpipe": gpipe}
+BUILT_IN: dict[str, ScheduleFunction] = {
+    **_FORMULAS,
+    "1f1b": one_f_one_b,
+    "zero_bubble": zero_bubble,
+    "dualpipe_v": dualpipe_v,
+}
+
+
+def name_of(schedule: str | ScheduleFunction) -> str:
+    """A user's function is named with brackets, so that it is never taken for a built-in schedule."""
+    if isinstance(schedule, str):
+        return schedule
+    written = f"{getattr(schedule, '__name__', type(schedule).__name__)}()"
+    return next((name for name, function in BUILT_IN.items() if function is schedule), written)
+
+
+def make_schedule(
+    schedule: str | ScheduleFunction, mapping: Sequence[int], micro_batches: int, training: bool = True
+) -> Schedule:
+    """Without `training` there are only forward tasks, which take the micro-batches in order."""
+    name, mapping = name_of(schedule), tuple(mapping)
+    stages, devices = len(mapping), max(mapping) + 1
+    if max(stages, devices) * micro_batches > MOST_TASKS:
+        raise ValueError(
+            f"{micro_batches:,} micro-batches for a replica of {stages:,} stage(s) on {devices:,} device(s) are too "
+            f"many: micro-batches times stages, or times devices, may be at most {MOST_TASKS:,}. Use fewer."
+        )
+    if not training:
+        steps = forward_steps(name, stages, micro_batches)
+        return Schedule(name, mapping, micro_batches, in_order_of(steps, mapping), steps, training=False)
+    function = BUILT_IN[schedule] if isinstance(schedule, str) else schedule
+    orders = _read_orders(name, function(mapping, micro_batches), devices, len(Kind) * stages * micro_batches)
+    formula = training_steps(name, stages, micro_batches) if name in _FORMULAS else None
+    return Schedule(name, mapping, micro_batches, orders, formula)
+
+
+def _read_orders(name: str, returned: object, devices: int, most_tasks: int) -> Orders:
+    """It reads one more than there can be, so that an endless generator is refused like any other surplus."""
+    given = list(islice(returned, devices + 1)) if _is_list(returned) else []
+    lists = [order for order in given if _is_list(order)]
+    if not len(given) == len(lists) == devices:
+        raise ValueError(
+            f"The schedule {name} must return a list of tasks for each of the {devices} device(s), as in "
+            f"[[Task('F', 0, 0), ...], ...], but it returned {returned!r:.200}."
+        )
+    return [[_read_task(name, task) for task in islice(order, most_tasks + 1)] for order in lists]
+
+
+def _is_list(value: object) -> TypeGuard[Iterable[object]]:
+    return isinstance(value, Iterable) and not isinstance(value, Task | str | Mapping | Set)
+
+
+def _read_task(name: str, task: object) -> Task:
+    match task:
+        case ("F" | "B" | "W" as kind, Integral() as stage, Integral() as micro_batch):
+            return Task(kind, int(stage), int(micro_batch))
+    raise ValueError(
+        f"The schedule {name} lists {task!r:.200}, which is no task. Use Task(kind, stage, micro_batch), with the "
+        "kind 'F', 'B' or 'W' and two whole numbers."
+    )
