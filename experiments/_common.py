@@ -83,7 +83,7 @@ def choose_layout(args: argparse.Namespace, default: ipujax.Layout, stages: int)
     depth = max(layout.device_mapping or range(stages)) + 1
     ipujax.configure(ipus=layout.replicas * depth)
     with suppress(RuntimeError):  # too late if JAX has started, as in a notebook, and only speed depends on it
-        ipujax.configure(ipus=layout.replicas * depth, spare_thread=depth > 1)
+        ipujax.configure(ipus=layout.replicas * depth, spare_thread=depth > 1 and layout.executor == "spmd")
     return layout
 
 

@@ -19,14 +19,17 @@ _EVERY_PROGRAM: dict[str, str | bool] = {
 _CONVOLUTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
 }
+# The other devices keep the cores busy, so a program need not hold many arrays in order to work on them at once.
+_OWN_PROGRAMS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
-def compiler_options(program: StagedProgram, devices: np.ndarray) -> dict[str, str | bool]:
+def compiler_options(program: StagedProgram, devices: np.ndarray, lock_step: bool = True) -> dict[str, str | bool]:
     if devices.flat[0].platform != "cpu":
         return {}
+    options = _EVERY_PROGRAM | ({} if lock_step else _OWN_PROGRAMS)
     if jax.__version_info__[:2] > _NEWEST_MEASURED:
-        return {name: value for name, value in _EVERY_PROGRAM.items() if _is_known(name, value)}
-    return _EVERY_PROGRAM | (_CONVOLUTIONS if program.convolves else {})
+        return {name: value for name, value in options.items() if _is_known(name, value)}
+    return options | (_CONVOLUTIONS if program.convolves else {})
 
 
 @cache

@@ -62,7 +62,8 @@ def find_fault(
         links: dict[Link, Sequence[jax.Array]] = {}
         watched = []
         for phase in phases:
-            made = program.phases[phase].execute(partial(fetch, m), links.__getitem__, partial(watch, phase, m))
+            code = program.phases[phase]
+            made = code.outputs_in(code.evaluate(partial(fetch, m), links.__getitem__, partial(watch, phase, m)))
             links |= made.stores
             running[m % replicas] |= made.writes
             watched += [*made.writes.values(), *made.gradients.values()]

@@ -40,6 +40,8 @@ Leaf = TypeVar("Leaf")
 
 _TURN = "ipujax_turn"
 _SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
+# Elementwise work that takes less time to repeat than its result takes to store and load.
+_ARITHMETIC = {"add", "sub", "mul", "div", "neg", "integer_pow", "square", "max", "min", "select_n", "eq", "gt", "lt"}
 
 
 class PhaseOutputs(NamedTuple, Generic[Leaf]):
@@ -86,16 +88,19 @@ class PhaseCode:
     def outputs(self) -> list[Atom]:
         return jax.tree.leaves(self._outputs)
 
-    def execute(
+    def evaluate(
         self,
         fetch: Callable[[Input], jax.Array],
         load: Callable[[Link], Sequence[jax.Array]],
         runner: Callable[[list[JaxprEqn], Values], None] = run,
-    ) -> PhaseOutputs[jax.Array]:
+    ) -> Values:
         values = self.constants | {var: fetch(source) for var, source in self.inputs.items()}
         for link, loaded in self.loads.items():
             values.update(zip(loaded, load(link), strict=True))
         runner(self.equations, values)
+        return values
+
+    def outputs_in(self, values: Values) -> PhaseOutputs[jax.Array]:
         return jax.tree.map(lambda atom: read(values, [atom])[0], self._outputs)
 
     @property
@@ -103,6 +108,14 @@ class PhaseCode:
         """The ids of the equations that only prepare derivatives for a later phase."""
         sent = replace(self, stores={link: atoms for link, atoms in self.stores.items() if not link.is_stash})
         return set(map(id, self.equations)) - set(map(id, needed_for(self.equations, sent.outputs, effects=True)))
+
+    @property
+    def sparse_gradients(self) -> dict[int, JaxprEqn]:
+        """The gradients that are some rows added to zeros, as an embedding's is, with the equation that adds them."""
+        zeros = _constant_zeros(self.equations)
+        scatters = (e for e in self.equations if e.primitive is primitives.scatter_add_p)
+        makers = {equation.outvars[0]: equation for equation in scatters if _is_zero(equation.invars[0], zeros)}
+        return {i: makers[atom] for i, atom in self.gradients.items() if isinstance(atom, Var) and atom in makers}
 
     def positions(self, role: Role) -> list[int]:
         return [source.position for source in self.inputs.values() if source.role is role]
@@ -182,7 +195,7 @@ def _trace_stage(
         return Differentiated(forward, None), []
 
     # A gradient that is always zero is not sent: 0 * inf in the stage before would make it NaN.
-    zeros = _constant_zeros(flat)
+    zeros = _constant_zeros(flat.equations)
     found = zip(varied, rest[len(stage.writes) :], strict=True)
     gradients = {var: atom for var, atom in found if not _is_zero(atom, zeros)}
     returned = [i for i, var in enumerate(stage.received) if var in gradients]
@@ -206,9 +219,9 @@ def _message(kind: Kind, sender: int, receiver: int) -> Link:
     return Link(Phase(kind, sender), Phase(kind, receiver))
 
 
-def _constant_zeros(flat: FlatJaxpr) -> set[Var]:
+def _constant_zeros(equations: list[JaxprEqn]) -> set[Var]:
     zeros: set[Var] = set()
-    for equation in flat.equations:
+    for equation in equations:
         copies = equation.primitive in (*VIEWS, primitives.convert_element_type_p)
         if copies and _is_zero(equation.invars[0], zeros):
             zeros.update(equation.outvars)
@@ -252,13 +265,26 @@ def _join(early: PhaseCode, late: PhaseCode, link: Link, recompute: bool) -> tup
             continue
         repeatable.append(equation)
     own = needed_for(late.equations, late.outputs, effects=True)
-    equations = needed_for(repeatable, free_variables(own, late.outputs)) + own
+    wanted = free_variables(own, late.outputs)
     known = {*inputs, *late.constants, *(var for loaded in late.loads.values() for var in loaded)}
+    at_hand = {*known, *steady, *free_variables(needed_for(repeatable, wanted) + own, late.outputs)}
+    equations = needed_for(_with_arithmetic(early.equations, repeatable, at_hand), wanted) + own
     stash = [var for var in free_variables(equations, late.outputs) if var not in known]
     return (
         replace(early, stores={**early.stores, link: stash}),
         replace(late, equations=equations, inputs=inputs, loads={**late.loads, link: stash}),
     )
+
+
+def _with_arithmetic(equations: list[JaxprEqn], repeated: list[JaxprEqn], at_hand: set[Var]) -> list[JaxprEqn]:
+    """Adds the arithmetic whose operands are at hand anyway, so the stash can only shrink. A GELU's goes by half."""
+    chosen, at_hand = set(map(id, repeated)), set(at_hand)
+    for equation in equations:
+        cheap = id(equation) in chosen or equation.primitive.name in _ARITHMETIC
+        if cheap and at_hand.issuperset(variables(equation.invars)):
+            chosen.add(id(equation))
+            at_hand.update(equation.outvars)
+    return [equation for equation in equations if id(equation) in chosen]
 
 
 def _is_view(equation: JaxprEqn) -> bool:

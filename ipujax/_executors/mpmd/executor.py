@@ -23,8 +23,11 @@ from ipujax._graph.shortcuts import with_shortcuts
 from ipujax._graph.staged import StagedProgram
 from ipujax._state.arrays import HeldArray, Home
 from ipujax._state.figures import Report
+from ipujax._state.heap import release_freed_memory
 from ipujax._state.update_rule import UpdateRule
 from ipujax.optim._trees import wide_type
+
+_MUCH_BYTES = 256 * 2**20
 
 
 class Ending(NamedTuple):
@@ -41,7 +44,7 @@ class MpmdExecutor:
     def __init__(self, program: StagedProgram, pacing: DispatchOrder, rule: UpdateRule, storage: MpmdStorage) -> None:
         self.program, self.pacing, self.storage, self._rule = with_shortcuts(program), pacing, storage, rule
         self._columns, self.devices = storage.columns, storage.columns.devices
-        self._options = compiler_options(program, self.devices)
+        self._options = compiler_options(program, self.devices, lock_step=False)
         self.pipeline = Pipeline(self.program, pacing, rule, storage, self._options)
         self._ledger = Ledger(self.pipeline, storage.homes)
         self._changing = storage.homes._replace(frozen=[])
@@ -84,6 +87,8 @@ class MpmdExecutor:
     ) -> tuple[Arrays, chex.ArrayTree]:
         """Nothing of the state is used up before the last job has finished."""
         compile_together(program for program in (*self.pipeline.programs, *ending.flow.programs) if program.is_local)
+        if self._works_on_much:
+            release_freed_memory()
         try:
             outputs = ending.flow([*old, *self.pipeline.run(state, batch), *extra])
             if ending.may_raise:
@@ -93,6 +98,12 @@ class MpmdExecutor:
             raise
         split = len(outputs) - ending.tree.num_leaves
         return outputs[:split], jax.tree.unflatten(ending.tree, self._columns.publish(outputs[split:], self._last))
+
+    @cached_property
+    def _works_on_much(self) -> bool:
+        """Each of XLA's threads keeps what it has freed, so on a CPU a large model's process would go on growing."""
+        passing = sum(uses["gradients"] + uses["stash"] for uses in self.count_buffers())
+        return self.devices.flat[0].platform == "cpu" and passing > _MUCH_BYTES
 
     @property
     def _main(self) -> Ending:

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 from jax.sharding import Mesh
 
 from ipujax._executors.accumulation import Accumulation
 from ipujax._executors.mpmd.columns import Arrays, Columns
 from ipujax._executors.mpmd.programs import Options, Program
 from ipujax._executors.records import plain_shape
-from ipujax._graph.equations import Atom, is_key, shape_of
-from ipujax._graph.phases import PhaseCode, PhaseOutputs
+from ipujax._graph.equations import Atom, Values, bind, is_key, read, shape_of
+from ipujax._graph.phases import PhaseCode
+from ipujax._graph.streaming import run_streaming
 from ipujax._graph.traced import Input, Role
 from ipujax._state.arrays import Home
 from ipujax.schedules._tasks import Link, Phase
@@ -113,9 +116,9 @@ class JobProgram:
             return jax.lax.dynamic_index_in_dim(array, micro_batch, 0, False) if source.role is Role.CLOCK else array
 
         for code in self._codes.values():
-            made = code.execute(fetch, links.__getitem__)
-            links |= made.stores
-            held |= self._tally(held, made, micro_batch)
+            values = code.evaluate(fetch, links.__getitem__, partial(_run_from_rows, code))
+            links |= code.outputs_in(values).stores
+            held |= self._tally(held, code, values, micro_batch)
         stored = [
             jax.random.key_data(value) if is_key(value) else jnp.asarray(value, home.stored.dtype)
             for link, homes in self.stores.items()
@@ -124,8 +127,9 @@ class JobProgram:
         return [*(held[key] for key in self.changes), *stored]
 
     def _tally(
-        self, held: dict[Held, jax.Array], made: PhaseOutputs[jax.Array], micro_batch: jax.Array | int
+        self, held: dict[Held, jax.Array], code: PhaseCode, values: Values, micro_batch: jax.Array | int
     ) -> dict[Held, jax.Array]:
+        made, sparse = code.outputs_in(values), code.sparse_gradients
         device, accumulation = self.device, self._accumulation
         new = {Held(device, Role.RUNNING, position): jnp.asarray(value) for position, value in made.writes.items()}
         for index, result in enumerate(jax.tree.leaves((made.results, made.weighting))):
@@ -135,9 +139,26 @@ class JobProgram:
         for position, gradient in made.gradients.items():
             group = accumulation.group_of[device, position]
             total, seen = Held(device, Tally.TOTAL, position), Held(device, Tally.SEEN, group)
-            new[total] = accumulation.add(group, held[total], jnp.asarray(gradient), held[seen], weight)
+            add = partial(accumulation.add, group, seen=held[seen], weight=weight)
+            if position in sparse and gradient.dtype == held[total].dtype:
+                # The rows go straight into the total, which saves an array of the whole table's size.
+                zeros, indices, rows = read(values, sparse[position].invars)
+                operands = [add(held[total], zeros), indices, add(jnp.zeros_like(rows), jnp.asarray(rows))]
+                [new[total]] = bind(sparse[position], operands)
+            else:
+                new[total] = add(held[total], jnp.asarray(gradient))
             new[seen] = held[seen] + weight
         return new
+
+
+def _run_from_rows(code: PhaseCode, equations: list[JaxprEqn], values: Values) -> None:
+    """A checkpointed scan reads each of its segments from the rows where they lie."""
+
+    def select(rows: jax.Array, first: jax.Array) -> jax.Array:
+        return jax.lax.optimization_barrier((rows, first))[0]
+
+    batch = {var: partial(select, values[var]) for var, own in code.inputs.items() if own.role is Role.BATCH}
+    run_streaming(batch, jnp.int32(0), equations, values)
 
 
 def _typed(array: jax.Array, shape: jax.ShapeDtypeStruct) -> jax.Array:

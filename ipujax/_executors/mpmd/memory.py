@@ -55,8 +55,10 @@ class Ledger:
                 (m.stash + m.messages + scratch[m.job] for m in self._moments if m.job.device == device), default=0
             )
             in_pipeline = sum(self._steady(device).values()) + results + self._rows(device) + busiest
-            on_device = max(in_pipeline, state + tallies + growth[device])
-            memories.append(CompiledMemory(on_device + offloaded, on_device - state, offloaded, on_device))
+            after = state + tallies + growth[device]
+            on_device = max(in_pipeline, after)
+            temporary = max(in_pipeline - self._rows(device), after) - state
+            memories.append(CompiledMemory(on_device + offloaded, temporary, offloaded, on_device))
         return memories
 
     def _on(self, device: int, homes: object) -> list[Home]:

@@ -186,7 +186,8 @@ class Pipeline:
         for (device, use, position), totals in stacked.items():
             if use is Tally.TOTAL:
                 own = (factor * self._accumulation.sharing_factor(device, position)).astype(totals.dtype)
-                shares[position][device] = (totals * own.reshape(-1, *[1] * (totals.ndim - 1))).sum(0)
+                each = totals * own.reshape(-1, *[1] * (totals.ndim - 1))
+                shares[position][device] = each.sum(0) if len(each) > 1 else each[0]  # XLA would keep even that sum
         gradients = []
         for position, home in enumerate(self._homes.weights):
             # A sum is placed beside its first operand, so a tied weight's owner comes first.

@@ -176,7 +176,8 @@ class Pipeline:
             code, device = self.codes[phase], self.schedule.mapping[phase.stage]
             select = partial(fetch, carry, device)
             batch = {var: partial(select, source=own) for var, own in code.inputs.items() if own.role is Role.BATCH}
-            made = code.execute(partial(select, micro_batch), load, partial(run_streaming, batch, micro_batch))
+            values = code.evaluate(partial(select, micro_batch), load, partial(run_streaming, batch, micro_batch))
+            made = code.outputs_in(values)
             for link in code.stores:
                 if link.target in phases:
                     handed[link] = made.stores[link]
