@@ -4,9 +4,9 @@ The loss is 2 * mean|x W1 + x W2| on uniform random x. One update sums 16 micro-
 """
 
 import argparse
-from dataclasses import replace
 import statistics
 import time
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp

@@ -68,9 +68,7 @@ def run_one(args: argparse.Namespace) -> dict[str, object]:
 
 
 def main(args: argparse.Namespace) -> dict[str, object]:
-    if args.plan or any(
-        getattr(args, name) is not None for name in (*LAYOUT_OPTIONS, "updates", "micro_batches")
-    ):
+    if args.plan or any(getattr(args, name) is not None for name in (*LAYOUT_OPTIONS, "updates", "micro_batches")):
         return run_one(args)
     ipujax.configure(ipus=4)
     print("rows  replicas  micro-batches per replica  loss scale  two stages     weight")

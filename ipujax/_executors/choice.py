@@ -4,10 +4,10 @@ from ipujax._state.outline import StateOutline
 
 EXECUTORS = ("auto", "spmd", "mpmd")
 
-# A task must take about as long as Python needs to dispatch it. benchmarks/executors.py checks the figure.
-_LEAST_FLOPS = 1e7
+# A task must take several times as long as Python needs to dispatch it. benchmarks/executors.py checks the figure.
+_LEAST_FLOPS = 1.5e8
 # Lock-step moves every weight between devices twice in an update. This is the price of a byte, in FLOPs.
-_FLOPS_PER_BYTE = 25
+_FLOPS_PER_BYTE = 100
 
 
 def choose_executor(outline: StateOutline, devices: int, tasks: int, flops: float, weight_bytes: int) -> str:

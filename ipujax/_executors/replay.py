@@ -62,8 +62,7 @@ def find_fault(
         links: dict[Link, Sequence[jax.Array]] = {}
         watched = []
         for phase in phases:
-            code = program.phases[phase]
-            made = code.outputs_in(code.evaluate(partial(fetch, m), links.__getitem__, partial(watch, phase, m)))
+            made = program.phases[phase].execute(partial(fetch, m), links.__getitem__, partial(watch, phase, m))
             links |= made.stores
             running[m % replicas] |= made.writes
             watched += [*made.writes.values(), *made.gradients.values()]

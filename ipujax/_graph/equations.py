@@ -16,6 +16,7 @@ from ipujax._marks import CHECKPOINT, STAGE_ENTRY
 Atom = Var | Literal
 Values = dict[Var, jax.Array]
 Parameters = dict[str, Any]  # an equation's, which differ for every primitive
+Rule = Callable[[JaxprEqn, list[jax.Array]], Sequence[jax.Array]]  # computes an equation from its operands
 T = TypeVar("T")
 
 PRODUCTS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
@@ -126,7 +127,7 @@ def bind(equation: JaxprEqn, arguments: Sequence[jax.Array], **changed: object) 
 def run(
     equations: Iterable[JaxprEqn],
     values: Values,
-    apply: Callable[[JaxprEqn, list[jax.Array]], Sequence[jax.Array]] = bind,
+    apply: Rule = bind,
 ) -> None:
     """Adds the equations' results to `values`. New operations keep the old ones' source lines."""
     for equation in equations:

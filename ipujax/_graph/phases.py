@@ -88,19 +88,16 @@ class PhaseCode:
     def outputs(self) -> list[Atom]:
         return jax.tree.leaves(self._outputs)
 
-    def evaluate(
+    def execute(
         self,
         fetch: Callable[[Input], jax.Array],
         load: Callable[[Link], Sequence[jax.Array]],
         runner: Callable[[list[JaxprEqn], Values], None] = run,
-    ) -> Values:
+    ) -> PhaseOutputs[jax.Array]:
         values = self.constants | {var: fetch(source) for var, source in self.inputs.items()}
         for link, loaded in self.loads.items():
             values.update(zip(loaded, load(link), strict=True))
         runner(self.equations, values)
-        return values
-
-    def outputs_in(self, values: Values) -> PhaseOutputs[jax.Array]:
         return jax.tree.map(lambda atom: read(values, [atom])[0], self._outputs)
 
     @property

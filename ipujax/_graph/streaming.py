@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._graph.equations import VIEWS, Values, bind, needed_for, opened, run, scan_operands, variables
+from ipujax._graph.equations import VIEWS, Rule, bind, needed_for, opened, run, scan_operands, variables
 from ipujax._marks import SEGMENTS_SCOPE
 
 _REARRANGEMENTS = (*VIEWS, primitives.slice_p, primitives.convert_element_type_p)
@@ -30,13 +30,10 @@ def rearrangements(equations: list[JaxprEqn], sources: Iterable[Var]) -> list[Ja
     return found
 
 
-def run_streaming(
-    batch: Mapping[Var, Callable[[jax.Array], jax.Array]],
-    micro_batch: jax.Array,
-    equations: list[JaxprEqn],
-    values: Values,
-) -> None:
-    """As `run`. `batch` has, for each input from the batch, a function that selects a micro-batch of it."""
+def streaming(
+    batch: Mapping[Var, Callable[[jax.Array], jax.Array]], micro_batch: jax.Array, equations: list[JaxprEqn]
+) -> Rule:
+    """For `run`. `batch` has, for each input from the batch, a function that selects a micro-batch of it."""
     views = rearrangements(equations, batch)
     rearranged = {*batch, *(var for equation in views for var in equation.outvars)}
 
@@ -65,4 +62,4 @@ def run_streaming(
         last, ys = jax.lax.scan(step, start, inputs, reverse=options["reverse"], unroll=options["unroll"])
         return [*last, *ys]
 
-    run(equations, values, apply)
+    return apply

@@ -1,51 +1,24 @@
 """The program of one kind of job: some phases of one micro-batch, on one column."""
 
 from collections.abc import Callable, Sequence
-from enum import StrEnum
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
 from jax.sharding import Mesh
 
 from ipujax._executors.accumulation import Accumulation
 from ipujax._executors.mpmd.columns import Arrays, Columns
+from ipujax._executors.mpmd.held import Held, Tally, held_by
 from ipujax._executors.mpmd.programs import Options, Program
+from ipujax._executors.mpmd.totals import Totals
 from ipujax._executors.records import plain_shape
-from ipujax._graph.equations import Atom, Values, bind, is_key, read, shape_of
+from ipujax._graph.equations import Atom, Rule, is_key, shape_of
 from ipujax._graph.phases import PhaseCode
-from ipujax._graph.streaming import run_streaming
+from ipujax._graph.streaming import streaming
 from ipujax._graph.traced import Input, Role
 from ipujax._state.arrays import Home
 from ipujax.schedules._tasks import Link, Phase
-
-
-class Tally(StrEnum):
-    """What jobs add to, beside running state."""
-
-    TOTAL = "total"  # of a weight's gradients
-    SEEN = "seen"  # the weight of the gradients in a group of totals
-    RESULT = "result"  # a leaf of the results and the weighting, stacked by micro-batch
-
-
-class Held(NamedTuple):
-    """An array that stays on a device throughout a batch."""
-
-    device: int
-    use: Role | Tally
-    position: int
-
-
-def held_by(device: int, code: PhaseCode, accumulation: Accumulation) -> tuple[list[Held], list[Held]]:
-    """What a phase changes, and what it only reads."""
-    changes = [Held(device, Tally.TOTAL, position) for position in code.gradients]
-    changes += [Held(device, Tally.SEEN, accumulation.group_of[device, position]) for position in code.gradients]
-    changes += [Held(device, Role.RUNNING, position) for position in code.writes]
-    changes += [Held(device, Tally.RESULT, i) for i in range(len(jax.tree.leaves((code.results, code.weighting))))]
-    reads = [Held(device, *source) for source in code.inputs.values() if source.role is not Role.BATCH]
-    return changes, [held for held in reads if held not in changes]
 
 
 class JobProgram:
@@ -116,9 +89,13 @@ class JobProgram:
             return jax.lax.dynamic_index_in_dim(array, micro_batch, 0, False) if source.role is Role.CLOCK else array
 
         for code in self._codes.values():
-            values = code.evaluate(fetch, links.__getitem__, partial(_run_from_rows, code))
-            links |= code.outputs_in(values).stores
-            held |= self._tally(held, code, values, micro_batch)
+            totals = Totals(self.device, code, self._accumulation, held)
+            made = code.execute(fetch, links.__getitem__, partial(totals.run, _streaming_from(rows, code)))
+            links |= made.stores
+            held |= {Held(self.device, Role.RUNNING, i): jnp.asarray(value) for i, value in made.writes.items()}
+            for index, result in enumerate(jax.tree.leaves((made.results, made.weighting))):
+                key = Held(self.device, Tally.RESULT, index)
+                held[key] = jax.lax.dynamic_update_index_in_dim(held[key], jnp.asarray(result), micro_batch, 0)
         stored = [
             jax.random.key_data(value) if is_key(value) else jnp.asarray(value, home.stored.dtype)
             for link, homes in self.stores.items()
@@ -126,39 +103,15 @@ class JobProgram:
         ]
         return [*(held[key] for key in self.changes), *stored]
 
-    def _tally(
-        self, held: dict[Held, jax.Array], code: PhaseCode, values: Values, micro_batch: jax.Array | int
-    ) -> dict[Held, jax.Array]:
-        made, sparse = code.outputs_in(values), code.sparse_gradients
-        device, accumulation = self.device, self._accumulation
-        new = {Held(device, Role.RUNNING, position): jnp.asarray(value) for position, value in made.writes.items()}
-        for index, result in enumerate(jax.tree.leaves((made.results, made.weighting))):
-            key = Held(device, Tally.RESULT, index)
-            new[key] = jax.lax.dynamic_update_index_in_dim(held[key], jnp.asarray(result), micro_batch, 0)
-        weight = 1.0 if made.gradient_weight is None else jnp.float32(made.gradient_weight)
-        for position, gradient in made.gradients.items():
-            group = accumulation.group_of[device, position]
-            total, seen = Held(device, Tally.TOTAL, position), Held(device, Tally.SEEN, group)
-            add = partial(accumulation.add, group, seen=held[seen], weight=weight)
-            if position in sparse and gradient.dtype == held[total].dtype:
-                # The rows go straight into the total, which saves an array of the whole table's size.
-                zeros, indices, rows = read(values, sparse[position].invars)
-                operands = [add(held[total], zeros), indices, add(jnp.zeros_like(rows), jnp.asarray(rows))]
-                [new[total]] = bind(sparse[position], operands)
-            else:
-                new[total] = add(held[total], jnp.asarray(gradient))
-            new[seen] = held[seen] + weight
-        return new
 
-
-def _run_from_rows(code: PhaseCode, equations: list[JaxprEqn], values: Values) -> None:
+def _streaming_from(rows: dict[int, jax.Array], code: PhaseCode) -> Rule:
     """A checkpointed scan reads each of its segments from the rows where they lie."""
 
-    def select(rows: jax.Array, first: jax.Array) -> jax.Array:
-        return jax.lax.optimization_barrier((rows, first))[0]
+    def select(leaf: jax.Array, step: jax.Array) -> jax.Array:
+        return jax.lax.optimization_barrier((leaf, step))[0]
 
-    batch = {var: partial(select, values[var]) for var, own in code.inputs.items() if own.role is Role.BATCH}
-    run_streaming(batch, jnp.int32(0), equations, values)
+    batch = {var: partial(select, rows[own.position]) for var, own in code.inputs.items() if own.role is Role.BATCH}
+    return streaming(batch, jnp.int32(0), code.equations)
 
 
 def _typed(array: jax.Array, shape: jax.ShapeDtypeStruct) -> jax.Array:

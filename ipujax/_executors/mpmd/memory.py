@@ -10,7 +10,8 @@ import jax
 from ipujax._executors.homes import bytes_in
 from ipujax._executors.mpmd.columns import IN_FLIGHT
 from ipujax._executors.mpmd.flow import Flow
-from ipujax._executors.mpmd.jobs import Held, JobProgram, Tally
+from ipujax._executors.mpmd.held import Held, Tally
+from ipujax._executors.mpmd.jobs import JobProgram
 from ipujax._executors.mpmd.pipeline import Pipeline
 from ipujax._executors.protocol import CompiledMemory, WaitingBytes
 from ipujax._graph.traced import Role

@@ -12,7 +12,8 @@ from ipujax._executors.accumulation import Accumulation, mean_of_replicas
 from ipujax._executors.batches import as_argument
 from ipujax._executors.mpmd.columns import Arrays
 from ipujax._executors.mpmd.flow import Flow
-from ipujax._executors.mpmd.jobs import Held, JobProgram, Tally
+from ipujax._executors.mpmd.held import Held, Tally
+from ipujax._executors.mpmd.jobs import JobProgram
 from ipujax._executors.mpmd.order import DispatchOrder
 from ipujax._executors.mpmd.programs import Options, Program
 from ipujax._executors.mpmd.storage import MpmdStorage

@@ -21,10 +21,10 @@ from ipujax._executors.spmd.frozen import buffer_spec, pack_frozen
 from ipujax._executors.spmd.links import Links, Waiting
 from ipujax._executors.spmd.packing import Packing
 from ipujax._executors.spmd.ticks import LockStep
-from ipujax._graph.equations import Atom, shape_of
+from ipujax._graph.equations import Atom, run, shape_of
 from ipujax._graph.phases import PhaseCode
 from ipujax._graph.staged import StagedProgram
-from ipujax._graph.streaming import run_streaming
+from ipujax._graph.streaming import streaming
 from ipujax._graph.traced import Input, Role, Weighting
 from ipujax._state.train_state import TrainState
 from ipujax._state.update_rule import BatchOutcome
@@ -176,8 +176,8 @@ class Pipeline:
             code, device = self.codes[phase], self.schedule.mapping[phase.stage]
             select = partial(fetch, carry, device)
             batch = {var: partial(select, source=own) for var, own in code.inputs.items() if own.role is Role.BATCH}
-            values = code.evaluate(partial(select, micro_batch), load, partial(run_streaming, batch, micro_batch))
-            made = code.outputs_in(values)
+            runner = partial(run, apply=streaming(batch, micro_batch, code.equations))
+            made = code.execute(partial(select, micro_batch), load, runner)
             for link in code.stores:
                 if link.target in phases:
                     handed[link] = made.stores[link]
