@@ -14,7 +14,7 @@ from benchmarks._worker import Rival, Worker
 
 def _ours(name: str, depth: int = 1, **layout: Any) -> Rival:
     """With the devices that an experiment would make, for replicas of `depth` devices each."""
-    devices = {"ipus": depth * layout.get("replicas", 1), "spare_thread": depth > 1}
+    devices = {"ipus": depth * layout.get("replicas", 1), "spare_thread": layout.get("executor") == "spmd"}
     return Rival(f"ipujax, {name}", "ipujax", layout, devices)
 
 
@@ -24,12 +24,12 @@ ONE_DEVICE: dict[str, Any] = {"schedule": "sequential", "device_mapping": [0, 0]
 # The first of each list gives the losses that the others must match.
 RIVALS = {
     "lstm_split": [_ours("one device", **ONE_DEVICE), _ours("two replicas", replicas=2, **ONE_DEVICE), *PEERS],
-    "imdb": [_ours("two replicas", replicas=2, **ONE_DEVICE), _ours("two stages", 2), *PEERS],
+    "imdb": [_ours("two replicas", replicas=2, **ONE_DEVICE), _ours("two stages", 2, executor="spmd"), *PEERS],
     "fashion_float32": [_ours("one device"), *PEERS],
     "fashion_mixed": [_ours("one device"), *PEERS],
     "blocks": [
         _ours("two stages, 1f1b", 2, split=2, schedule="1f1b"),
-        _ours("two stages, grouped", 2, split=2),
+        _ours("the same, lock-step", 2, split=2, schedule="1f1b", executor="spmd"),
         _ours("one device"),
         FLAX,
         TORCH,

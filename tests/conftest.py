@@ -14,6 +14,19 @@ jax.config.update("jax_disable_most_optimizations", True)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--prefer-mpmd", action="store_true", help="executor='auto' takes mpmd however small the tasks")
+
+
+@pytest.fixture(autouse=True)
+def preferred_executor(request, monkeypatch):
+    """The tests' models are so small that they would otherwise all run in lock-step."""
+    if request.config.getoption("--prefer-mpmd") and not request.node.get_closest_marker("real_auto"):
+        monkeypatch.setattr(
+            "ipujax._planning.planner.choose_executor", lambda outline, *_: "spmd" if outline.searches_line else "mpmd"
+        )
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_compilation_cache():
     """Programs that the tests start share one cache, and leave the user's alone."""

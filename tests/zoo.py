@@ -14,9 +14,11 @@ from flax import nnx
 import ipujax
 from ipujax import stage
 from ipujax._running.batch import as_batch
+from ipujax.schedules import Task
 
 ROOT = Path(__file__).parent.parent
-SCHEDULES = ("grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble")
+SCHEDULES = ("grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble", "dualpipe_v")
+EXECUTORS = ("spmd", "mpmd")
 
 
 class Chain(nnx.Module):
@@ -76,6 +78,30 @@ def just_w(model, batch):
 
 def executor_of(trainer, batch):
     return trainer._runner.training_executor(as_batch(batch))
+
+
+def random_schedule(seed, splits=False, forwards_in_order=True):
+    """A schedule that takes, again and again, any task whose inputs have been made."""
+
+    def drawn(mapping, micro_batches):
+        random, stages = np.random.default_rng(seed), range(len(mapping))
+        route = [("F", s) for s in stages] + [("B", s) for s in reversed(stages)]
+        ready, orders = {(0, m) for m in range(micro_batches)}, [[] for _ in range(max(mapping) + 1)]
+        late, forwards = [], [0 for _ in stages]
+        while ready or late:
+            in_turn = [(i, m) for i, m in sorted(ready) if not forwards_in_order or i not in stages or forwards[i] == m]
+            if (choice := random.integers(len(in_turn) + len(late))) >= len(in_turn):
+                task = late.pop(choice - len(in_turn))
+            else:
+                step, m = in_turn[choice]
+                task = Task(*route[step], m)
+                ready = ready - {(step, m)} | ({(step + 1, m)} if step + 1 < len(route) else set())
+                forwards[task.stage] += task.kind == "F"
+                late += [task._replace(kind="W")] * (splits and task.kind == "B")
+            orders[mapping[task.stage]].append(task)
+        return orders
+
+    return drawn
 
 
 def column(*values):

@@ -32,11 +32,8 @@ class Memory(Stacked):
             for device, uses in zip(compiled, counted, strict=True)
         ]
         fullest, self.per_device = max(zip(compiled, self._uses, strict=True), key=lambda pair: pair[0].on_device)
-        self.temporary_bytes, self.offloaded, self.device_bytes = (
-            fullest.temporary,
-            fullest.offloaded,
-            fullest.on_device,
-        )
+        self.temporary_bytes, self.device_bytes = fullest.temporary, fullest.on_device
+        self.offloaded = fullest.offloaded
         self.per_stage, self.budget = per_stage, budget
 
     @property

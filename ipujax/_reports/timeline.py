@@ -80,9 +80,8 @@ class Timeline(Displayable):
 
     def _size(self) -> tuple[float, float]:
         tasks = len(self._real) / self._schedule.devices
-        return min(max(8, 0.2 * (tasks + 2 * self._schedule.stages)), 22), 1 + len(self._panels()) * (
-            0.6 + 0.31 * self._schedule.devices
-        )
+        height = 1 + len(self._panels()) * (0.6 + 0.31 * self._schedule.devices)
+        return min(max(8, 0.2 * (tasks + 2 * self._schedule.stages)), 22), height
 
     def _draw(self, figure: "FigureBase") -> None:
         from matplotlib.patches import Patch

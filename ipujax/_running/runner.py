@@ -82,7 +82,7 @@ class Runner:
         key, budgeted = (batch.signature, micro_batches), not self.computation.trains
         if key not in known:
             leader = self._leader
-            planner = self.computation.planner(batch, micro_batches, False, fn, leader and leader.storage)
+            planner = self.computation.planner(batch, micro_batches, False, fn, leader.storage if leader else None)
             layout = replace(self.layout, executor=leader.pacing.executor if leader else self.executor_name)
             known[key] = planner.build(layout, self._stages, budgeted)
             self._leader = leader or known[key]

@@ -73,7 +73,7 @@ class ShardedArray(HeldArray):
                 yield Part(region, on_host(shard)[_corner(lengths)])
 
     def whole(self) -> np.ndarray:
-        holders = {device.process_index for device in self.stored.sharding.device_set}
+        holders = {device.process_index for device in self.stored.devices()}
         if self.stored.is_fully_replicated and len(holders) == jax.process_count():
             return on_host(self.stored.addressable_shards[0])[_corner(self.shape)].copy()
         return super().whole()

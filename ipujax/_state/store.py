@@ -79,6 +79,7 @@ class StateStore:
         self._assembled: TrainState[jax.Array] | None = None
         self._unfinished: deque[jax.Array] = deque()
         self._storage: Storage
+        self._finite_check: ArrayFunction | None
         self._use(storage)
 
     @property
@@ -195,7 +196,7 @@ class StateStore:
         self._storage = storage
         self._homes: list[Home] = jax.tree.leaves(storage.homes)
         self._starters: dict[tuple[int, ...], ArrayFunction] = {}
-        self._finite_check: ArrayFunction | None = None
+        self._finite_check = None
 
     def _arrays(self) -> dict[int, HeldArray]:
         if self._assembled is None:

@@ -179,7 +179,7 @@ def test_a_step_that_fails_at_run_time_leaves_the_weights_whole():
 
 
 def test_ctrl_c_between_dispatch_and_keeping_the_result_loses_nothing(monkeypatch):
-    trainer, twin = (Trainer(chain(2), mse, SGD) for _ in range(2))
+    trainer, twin = (Trainer(chain(2), mse, SGD, layout=Layout(executor="spmd")) for _ in range(2))
     update = SpmdExecutor.update
 
     def interrupted(*arguments):

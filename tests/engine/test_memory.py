@@ -167,9 +167,8 @@ def test_sharding_and_offload_change_the_bytes_held_and_not_the_results():
 
     def train(**layout):
         before = np.array([bytes_on(device, kind) for kind in ("device", "pinned_host")])
-        trainer = Trainer(
-            params, loss_fn, optax.adam(0.1), micro_batches=4, ema=0.5, layout=Layout(replicas=4, **layout)
-        )
+        layout = Layout(replicas=4, executor="spmd", **layout)
+        trainer = Trainer(params, loss_fn, optax.adam(0.1), micro_batches=4, ema=0.5, layout=layout)
         for _ in range(3):
             trainer.step(batch)
         held = np.array([bytes_on(device, kind) for kind in ("device", "pinned_host")]) - before
@@ -188,7 +187,7 @@ def test_sharding_and_offload_change_the_bytes_held_and_not_the_results():
 
 def test_the_program_does_not_grow_with_the_micro_batches_and_moves_data_by_ppermute():
     def text(count):
-        trainer = Trainer(chain(3), mse, optax.sgd(1.0), micro_batches=count)
+        trainer = Trainer(chain(3), mse, optax.sgd(1.0), micro_batches=count, layout=Layout(executor="spmd"))
         return executor_of(trainer, pairs(count)).compiled().as_text()
 
     few, many = text(8), text(256)

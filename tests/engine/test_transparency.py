@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from oracle import PlainLoop, assert_close
-from zoo import SCHEDULES
+from zoo import EXECUTORS, SCHEDULES, random_schedule
 
 import ipujax
 from ipujax import Layout, Trainer, Weighted
@@ -92,13 +92,16 @@ def draw_mapping(random, stages, devices):
     }[shape]
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 42))])
+@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 50))])
 def test_random_layout_equals_the_plain_loop(seed):
     random = np.random.default_rng(seed)
     replicas, stages = int(random.choice([1, 1, 2, 3])), int(random.integers(1, 6))
+    # There are nine, so that each meets both executors. Only BatchNorm needs the forward tasks in order.
+    schedules = [*SCHEDULES, *(random_schedule(seed, splits, replicas == 1) for splits in (False, True))]
     layout = Layout(
+        executor=EXECUTORS[seed % 2],
         replicas=replicas,
-        schedule=SCHEDULES[seed % len(SCHEDULES)],
+        schedule=schedules[seed % len(schedules)],
         device_mapping=draw_mapping(random, stages, 8 // replicas),
         recompute=bool(random.integers(2)),
         shard_optimizer_state=bool(random.integers(2)),

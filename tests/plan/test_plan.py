@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from zoo import Chain, chain, executor_of, mse, pairs
+from zoo import EXECUTORS, Chain, chain, executor_of, mse, pairs
 
 import ipujax
 from experiments import ema_regression, fashion_cnn, imdb, lstm_split, transformer
@@ -99,6 +100,7 @@ def carried_bytes(program):
 )
 def test_counted_buffers_are_the_real_ones_and_scratch_is_not_negative(name, layout):
     model, loss_fn, batch = reference(name)
+    layout = replace(layout, executor="spmd")
     trainer = Trainer(model, loss_fn, optax.adam(1e-3), micro_batches=4, ema=0.9, layout=layout)
     memory, program = trainer.plan(batch).memory, executor_of(trainer, batch)
     counted, state = memory.per_device, trainer._store.assembled(program.storage)
@@ -141,14 +143,18 @@ def test_a_layout_over_budget_is_refused_with_the_stage_the_bytes_and_a_remedy(m
     assert trainer.updates == 0
 
 
-def test_the_budget_holds_the_compiled_total_and_its_remedy_helps():
-    batch, layout = pairs(4096, 16), Layout(schedule="gpipe")
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_the_budget_holds_the_compiled_total_and_its_remedy_helps(executor):
+    batch, layout = pairs(4096, 16), Layout(schedule="gpipe", executor=executor)
     trainer = Trainer(Chain([16] * 5, [16] * 5), mse, SGD, micro_batches=16, layout=layout)
     need = trainer.plan(batch).peak_bytes
     with pytest.raises(ValueError, match=r"mostly filled by stash.*recompute=True"):
-        trainer.with_layout(Layout(schedule="gpipe", budget=need - 1)).step(batch)
-    smaller = trainer.with_layout(Layout(schedule="gpipe", budget=need - 1, recompute=True))
+        trainer.with_layout(replace(layout, budget=need - 1)).step(batch)
+    smaller = trainer.with_layout(replace(layout, budget=need - 1, recompute=True))
     assert np.isfinite(smaller.step(batch)["loss"])
+    if executor == "mpmd":  # its batches wait on the host
+        assert len(smaller.fit([batch] * 8, updates_per_execution=8).per_update["loss"]) == 8
+        return
     with pytest.raises(ValueError, match="lower updates_per_execution"):
         smaller.fit([batch] * 8, updates_per_execution=8)
 

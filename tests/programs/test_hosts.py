@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 from job import everything, make_data, make_trainer
 from oracle import PlainLoop, assert_close
-from zoo import ROOT, Noisy, mse, pairs, run_python, start_python
+from zoo import EXECUTORS, ROOT, Noisy, mse, pairs, run_python, start_python
 
 from ipujax import Layout, Trainer
 from ipujax.launch import _parse
@@ -31,9 +31,28 @@ def restored(path, norm=False):
     [({"split": 4}, 0), ({"split": 2, "replicas": 2, "shard_optimizer_state": True, "offload": "ema"}, 8)],
     ids=["stages across processes", "replicas across processes"],
 )
-def test_two_processes_of_two_devices_equal_one_of_four(tmp_path, layout, foreign):
-    lines = run_python(*LAUNCH, JOB, tmp_path, "--layout", json.dumps(layout), "--own-rows").splitlines()
-    alone = make_trainer(layout=Layout(**layout))
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_two_processes_of_two_devices_equal_one_of_four(tmp_path, layout, foreign, executor):
+    check_against_one_process(tmp_path, LAUNCH, layout | {"executor": executor}, foreign)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"split": 4, "device_mapping": [0, 2, 3, 0], "schedule": "dualpipe_v"},
+        {"split": 3, "replicas": 2, "schedule": "1f1b", "shard_optimizer_state": True},
+    ],
+    ids=["with an idle device", "replicas that end within a process"],
+)
+def test_three_processes_with_their_own_programs_equal_one(tmp_path, layout):
+    launch = ["-m", "ipujax.launch", "-n", 3, "--ipus", 2]
+    check_against_one_process(tmp_path, launch, layout | {"executor": "mpmd"}, 8 * ("replicas" in layout))
+
+
+def check_against_one_process(tmp_path, launch, layout, foreign):
+    lines = run_python(*launch, JOB, tmp_path, "--layout", json.dumps(layout), "--own-rows").splitlines()
+    alone = make_trainer(layout=Layout(**layout | {"executor": "spmd"}))
     alone.fit(list(make_data()), epochs=2)
     assert_close(restored(tmp_path, norm=True), everything(alone))
     assert lines.count(f"foreign rows {foreign}") == lines.count("update 1") == 1
@@ -44,10 +63,17 @@ def test_two_processes_of_two_devices_equal_one_of_four(tmp_path, layout, foreig
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("process", "number", "restart"), [(1, signal.SIGKILL, LAUNCH), (0, signal.SIGKILL, []), (1, signal.SIGTERM, [])]
+    ("process", "number", "restart", "layout"),
+    [
+        (1, signal.SIGKILL, LAUNCH, {"split": 2, "replicas": 2}),
+        (0, signal.SIGKILL, [], {"split": 2, "replicas": 2}),
+        (1, signal.SIGTERM, [], {"split": 2, "replicas": 2}),
+        (1, signal.SIGKILL, LAUNCH, {"split": 4, "executor": "mpmd"}),
+        (0, signal.SIGTERM, [], {"split": 4, "executor": "mpmd"}),
+    ],
 )
-def test_a_killed_process_ends_the_job_and_a_restart_resumes(tmp_path, process, number, restart):
-    job = [JOB, tmp_path, "--no-norm", "--layout", '{"split": 2, "replicas": 2}']
+def test_a_killed_process_ends_the_job_and_a_restart_resumes(tmp_path, process, number, restart, layout):
+    job = [JOB, tmp_path, "--no-norm", "--layout", json.dumps(layout)]
     error = run_python(*LAUNCH, *job, "--signal", process, 7, number.value, status=1, timeout=120)
     # Processes agree on a SIGTERM, save, and all end by it, so either may be seen to end first.
     named = (0, 1) if number == signal.SIGTERM else (process,)
@@ -90,7 +116,7 @@ class Loader:
     def set_state(self, state):
         self.next = state
 
-loader, layout = Loader(), ipujax.Layout(split=3)
+loader, layout = Loader(), ipujax.Layout(split=3, executor=sys.argv[3])
 trainable = nnx.All(nnx.Param, nnx.PathContains("bias"))
 trainer = ipujax.Trainer(zoo.Noisy, zoo.mse, optax.adam(0.01), micro_batches=3, layout=layout, trainable=trainable)
 trainer.fit(loader, updates_per_epoch=2, epochs=int(sys.argv[2]), checkpoint_dir=sys.argv[1], prefetch=0)
@@ -105,8 +131,8 @@ print("loader at", loader.next, file=sys.stderr)
 @pytest.mark.slow
 def test_two_processes_of_one_and_two_devices_save_and_each_resumes_its_own_data(tmp_path):
     (script := tmp_path / "job.py").write_text(OWN_LOADERS)
-    run_by_hand(script, [1, 2], tmp_path / "run", 2)
-    first, second = run_by_hand(script, [2, 1], tmp_path / "run", 3)
+    run_by_hand(script, [1, 2], tmp_path / "run", 2, "spmd")
+    first, second = run_by_hand(script, [2, 1], tmp_path / "run", 3, "mpmd")
     assert ("loader at 6" in first, "loader at 106" in second) == (True, True)
     trainable = nnx.All(nnx.Param, nnx.PathContains("bias"))
     loop, loaded = PlainLoop(Noisy(), mse, optax.adam(0.01), 3, trainable=trainable), Trainer(nnx.eval_shape(Noisy))

@@ -58,7 +58,7 @@ def test_links_lead_somewhere():
 
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/api.md").read_text()
-    modules = (ipujax, ipujax.optim, ipujax.nn, ipujax.models, ipujax.data, ipujax.callbacks)
+    modules = (ipujax, ipujax.optim, ipujax.nn, ipujax.models, ipujax.data, ipujax.callbacks, ipujax.schedules)
     names = [name for module in modules for name in module.__all__] + dir(ipujax.Trainer)
     assert [name for name in names if name[0] != "_" and not re.search(rf"[`.]{name}\b", reference)] == []
 
@@ -72,6 +72,7 @@ def test_imports_run_one_way_and_the_schedules_need_no_jax():
             for module in [node.module] if isinstance(node, ast.ImportFrom) else modules:
                 package, part, *_ = [*module.split("."), own]
                 assert "._src" not in module, path
-                assert "spmd" not in module or "spmd" in path.parts or path.match("_executors/__init__.py"), path
+                for executor in {"spmd", "mpmd"}.intersection(module.split(".")):
+                    assert executor in path.parts or path.match("_executors/__init__.py"), path
                 assert not (own == "schedules" and package == "jax"), path
                 assert package != "ipujax" or part == own or level[part] < level[own], f"{path} imports {module}"

@@ -1,13 +1,12 @@
-from itertools import product
+import re
+from itertools import accumulate, product
 
 import pytest
-from zoo import SCHEDULES
+from zoo import SCHEDULES, random_schedule
 
-from ipujax import Layout
+from ipujax import Layout, schedules
 from ipujax._executors.spmd.ticks import LockStep
-from ipujax.schedules._lookup import make_schedule
-from ipujax.schedules._schedule import Schedule
-from ipujax.schedules._tasks import Kind, Task
+from ipujax.schedules._lookup import BUILT_IN, make_schedule
 
 MAPPINGS = [m for stages in range(1, 5) for m in product(range(stages), repeat=stages)]
 MAPPINGS += [(0, 1, 2, 3) * 2, (0, 1, 2, 3, 3, 2, 1, 0), (2, 0, 1) * 3, (2, 0, 1, 1, 0, 2), tuple(range(8))]
@@ -17,9 +16,9 @@ def play(lock_step, training):
     """Acts the table out with real slots, and returns the tasks in the order they ran."""
     schedule = lock_step.schedule
     last, done, stashes, inboxes = schedule.stages - 1, [], {}, {}
-    slots = {(*link.source, *link.target): n for link, n in lock_step.slots.items()}
+    slots = {(*link.source, *link.target): table for link, table in lock_step.slot_tables.items()}
     channels = {(*link.source, *link.target): i for i, c in enumerate(lock_step.channels) for link in c.links}
-    splits = schedule.name == "zero_bubble"
+    splits = schedule.splits_backward
 
     def links(kind, s):
         found = {
@@ -36,9 +35,10 @@ def play(lock_step, training):
 
     def place(link, m):
         if link[1] == link[3]:
-            return stashes, (link, m % slots[link])
+            return stashes, (link, slots[link][m])
         channel = channels[link]
-        return inboxes, (channel, schedule.mapping[link[3]], m % lock_step.channels[channel].slots)
+        assert slots[link][m] < lock_step.channels[channel].slots
+        return inboxes, (channel, schedule.mapping[link[3]], slots[link][m])
 
     for tick in lock_step.ticks:
         outboxes = {}
@@ -72,7 +72,7 @@ def play(lock_step, training):
 @pytest.mark.parametrize(("training", "recompute"), [(True, False), (True, True), (False, False)])
 @pytest.mark.parametrize("counts", [[1, 2, 5], pytest.param([3, 4, 9], marks=pytest.mark.slow)], ids=str)
 def test_every_small_schedule_is_valid(name, training, recompute, counts):
-    kinds = "F" if not training else "FBW" if name == "zero_bubble" else "FB"
+    kinds = "F" if not training else "FBW" if name in ("zero_bubble", "dualpipe_v") else "FB"
     for mapping, count in product(MAPPINGS, counts):
         done = play(LockStep(make_schedule(name, mapping, count, training), recompute), training)
         assert len(done) == len(kinds) * len(mapping) * count
@@ -146,21 +146,31 @@ def test_a_tick_costs_its_slowest_device():
     assert Layout(schedule="sequential", recompute=True).timeline(stages=2, micro_batches=1).time == 7
 
 
-def orders(*texts):
-    """From words such as "F01": the kind, the stage and the micro-batch."""
-    return [[Task(Kind(word[0]), int(word[1]), int(word[2])) for word in text.split()] for text in texts]
+@pytest.mark.parametrize("splits", [False, True])
+def test_lock_step_keeps_any_order_and_never_overwrites_a_slot(splits):
+    for seed, mapping in enumerate(MAPPINGS):
+        written = random_schedule(seed, splits, forwards_in_order=False)
+        done = play(LockStep(make_schedule(written, mapping, 4)), training=True)
+        for device, order in enumerate(written(mapping, 4)):
+            assert [task for task in done if mapping[task[1]] == device] == order
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "message"),
-    [
-        ("F00 B00", "F10", "lacks the B task of stage 1 for micro-batch 0"),
-        ("F00 F00 B00", "F10 B10", "F task of stage 0 for micro-batch 0 occurs twice"),
-        ("F00 F01 B00", "F10 B10", "micro-batch 1 is no task of this pipeline"),
-        ("F00 F10 B00", "B10", "gives the F task of stage 1 for micro-batch 0 to device 0"),
-        ("F00 B00", "B10 F10", "deadlocks.*B task of stage 1 for micro-batch 0"),
-    ],
-)
-def test_a_schedule_that_cannot_run_names_the_task(first, second, message):
-    with pytest.raises(ValueError, match=message):
-        Schedule("written", (0, 1), 1, orders(first, second))
+@pytest.mark.parametrize("devices", [2, 3, 4])
+def test_dualpipe_v_has_the_published_stash_and_less_bubble_than_1f1b(devices):
+    line, count = list(range(devices)), 4 * devices
+    mapping = line + line[::-1]
+    for order in schedules.dualpipe_v(mapping, count):
+        held = accumulate({"F": 1, "B": 0, "W": -1}[task.kind] for task in order)
+        assert max(held) == 2 * devices + 1
+    ours = Layout(schedule="dualpipe_v", device_mapping=mapping).timeline(micro_batches=count)
+    assert ours.ideal_bubble < 0.5 * Layout(schedule="1f1b").timeline(stages=devices, micro_batches=count).ideal_bubble
+
+
+@pytest.mark.parametrize("function", BUILT_IN.values(), ids=BUILT_IN)
+def test_the_picture_in_a_docstring_is_what_the_function_returns(function):
+    pattern = r"mapping \[([^]]*)\] and (\d+) micro-batches:(.*)"
+    listed, count, picture = re.search(pattern, function.__doc__, re.S).groups()
+    mapping = [int(device) for device in listed.split(",")]
+    for row, order in zip(picture.strip().splitlines(), function(mapping, int(count)), strict=True):
+        kinds = [task.kind.lower() if mapping[task.stage] in mapping[: task.stage] else task.kind for task in order]
+        assert re.findall(r"\w+", row) == [f"{kind}{task.micro_batch}" for kind, task in zip(kinds, order, strict=True)]

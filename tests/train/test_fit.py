@@ -74,6 +74,7 @@ def test_an_epochs_weighted_figures_are_totals_over_counts():
     assert trainer.fit([column(8, 0, 0), column(1, 1, 2)])["loss"] == [pytest.approx(3)]
 
 
+@pytest.mark.real_auto
 def test_each_batch_shape_compiles_once(monkeypatch):
     compiled, original = [], SpmdExecutor._compile
     monkeypatch.setattr(SpmdExecutor, "_compile", lambda *args: compiled.append(1) or original(*args))

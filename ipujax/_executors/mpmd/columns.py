@@ -11,7 +11,7 @@ from functools import cache
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from ipujax._executors.homes import REPLICA, STAGE, home_on
 from ipujax._state.arrays import Home
@@ -31,7 +31,7 @@ class Columns:
         self.replicas, self.count = devices.shape
         self._meshes: dict[int | None, Mesh] = {d: Mesh(column, (REPLICA,)) for d, column in enumerate(devices.T)}
         self._meshes[None] = Mesh(devices, (REPLICA, STAGE))
-        self._numbers = {mesh: device for device, mesh in self._meshes.items()}
+        self._numbers: dict[Mesh | AbstractMesh, int | None] = {mesh: device for device, mesh in self._meshes.items()}
         self._processes = np.vectorize(lambda device: device.process_index)(devices).T.tolist()
         self._unfinished: list[deque[jax.Array]] = [deque() for _ in range(self.count)]
 

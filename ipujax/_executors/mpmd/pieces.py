@@ -30,7 +30,7 @@ class Turn(NamedTuple):
 class Target(NamedTuple):
     """A result that is wanted on a device."""
 
-    index: int
+    position: int
     value: Atom
     device: int
 
@@ -100,9 +100,8 @@ def _earliest_rounds(
     earliest.update({var: at_once + (numbers != home) for var, home in awkward.items()})
     for equation, place in zip(flat.equations, places, strict=True):
         rounds = np.maximum.reduce([at_once, *(earliest[var] for var in variables(equation.invars))])
-        earliest.update(
-            dict.fromkeys(equation.outvars, rounds if place is None else rounds[place] + (numbers != place))
-        )
+        for var in equation.outvars:
+            earliest[var] = rounds if place is None else rounds[place] + (numbers != place)
     return earliest
 
 

@@ -31,11 +31,13 @@ _FROM_STATE = (Role.WEIGHT, Role.FROZEN, Role.FIXED)
 
 
 class Pipeline:
-    """Attributes:
-    jobs: The program for each kind of job.
-    tallies: What the jobs change, and `run` returns.
-    prepared: What is made for them before the batch: the tallies, the clocks' values and the loss scale.
-    borrowed: What they read from the state, with its home there. Another device's array is copied for the batch.
+    """The jobs of one replica, and the arrays that they share.
+
+    Attributes:
+        jobs: The program for each kind of job.
+        tallies: What the jobs change, and `run` returns.
+        prepared: What is made for them before the batch: the tallies, the clocks' values and the loss scale.
+        borrowed: What they read from the state, with its home there. Another device's array is copied for the batch.
     """
 
     def __init__(
@@ -82,11 +84,8 @@ class Pipeline:
     @cached_property
     def preparation(self) -> Flow:
         """From the variables and the loss scale's state to what is `prepared`."""
-        count, replicas, homes = (
-            self.schedule.micro_batches,
-            self.columns.replicas,
-            list(map(self.home_of, self.prepared)),
-        )
+        count, replicas = self.schedule.micro_batches, self.columns.replicas
+        homes = list(map(self.home_of, self.prepared))
 
         def prepare(state: State) -> Arrays:
             clocks = self._program.advance_clocks(state.variables, count * replicas)[1]

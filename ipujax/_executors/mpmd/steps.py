@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -144,7 +145,7 @@ class StepBuilder:
         numbers = iter(number for _, number in sorted(zip(order, self._add(program, takes, ordered), strict=True)))
 
         for target in piece.targets:
-            self._written[target.index].append(next(numbers))
+            self._written[target.position].append(next(numbers))
         exported = [Source((var,), (next(numbers),)) for var in large]
         for source in [*exported, Source(tuple(small), tuple(numbers), record)]:
             for var in source.values:
@@ -152,7 +153,7 @@ class StepBuilder:
                 self._exported[var] = device, source
 
     def _home_on(self, device: int, target: Target) -> Home:
-        home = self._output_homes[target.index]
+        home = self._output_homes[target.position]
         return home if self._columns.device_of(home) is not None else self._columns.home(device, home.stored)
 
     def _reuse(self, piece: Piece, large: list[Var], made: list[Home], spare: dict[Var, int]) -> dict[int, int]:
@@ -162,7 +163,9 @@ class StepBuilder:
             if found := [origins[var] for var in variables(equation.invars) if var in origins]:
                 origins |= dict.fromkeys(equation.outvars, max(found, key=lambda var: shape_of(var).size))
         values = [*(target.value for target in piece.targets), *large]
-        wishes = [(i, self._flat.inputs[t.index]) for i, t in enumerate(piece.targets) if t.index < self._successors]
+        wishes = [
+            (i, self._flat.inputs[t.position]) for i, t in enumerate(piece.targets) if t.position < self._successors
+        ]
         wishes += [(i, origins[value]) for i, value in enumerate(values) if isinstance(value, Var) and value in origins]
         reused: dict[int, int] = {}
         for index, var in wishes:
@@ -176,7 +179,8 @@ class StepBuilder:
         return self._add(partial(_join, self._columns, home), self._written[index], [home], False)[0]
 
 
-class _PieceCode(NamedTuple):
+@dataclass(frozen=True)
+class _PieceCode:
     """A piece as a function of stored arrays. Its results are the targets, `large`, and `small` packed, in `order`."""
 
     flat: FlatJaxpr

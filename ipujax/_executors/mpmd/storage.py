@@ -1,7 +1,8 @@
 """Where the training state lives between updates: each array once, unpadded, on the device that uses it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,27 +37,29 @@ class MpmdStorage:
             for role, own in zip((Role.WEIGHT, Role.FROZEN, Role.FIXED), shapes.model, strict=True)
         )
 
-        def homes(leaves: object, owners: Sequence[int] | None = None, name: str | None = None) -> list[Home]:
+        def homes(tree: object, owners: Iterable[int] = (), name: str | None = None) -> chex.ArrayTree:
             sharded, offloaded = bool(name) and spread.shard_optimizer_state, name in spread.offload
-            return [
-                self.columns.home(None, leaf)
-                if _is_counter(leaf)
-                else self.columns.home(last if owners is None else owners[index], leaf, sharded, offloaded)
-                for index, leaf in enumerate(jax.tree.leaves(leaves))
-            ]
+            each = iter(owners)
+
+            def home(leaf: jax.ShapeDtypeStruct) -> Home:
+                owner = next(each, last)
+                if _is_counter(leaf):
+                    return self.columns.home(None, leaf)
+                return self.columns.home(owner, leaf, sharded, offloaded)
+
+            return jax.tree.map(home, tree)
 
         followed = [last if position is None else weights[position] for position in outline.followed_weights]
-        flat = TrainState(
+        self.homes: TrainState[Home] = TrainState(
             weights=homes(shapes.weights, weights),
             frozen=homes(shapes.frozen, frozen),
             model_state=homes(shapes.model_state, variables),
             random=homes(shapes.random),
             optimizer=homes(shapes.optimizer, followed, "optimizer"),
-            ema=shapes.ema and shapes.ema._make([homes(shapes.ema.updates), homes(shapes.ema.average, weights, "ema")]),
+            ema=shapes.ema and homes(shapes.ema)._replace(average=homes(shapes.ema.average, weights, "ema")),
             scale=homes(shapes.scale),
             updates=homes(shapes.updates),
         )
-        self.homes: TrainState[Home] = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(flat))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, MpmdStorage) and jax.tree.leaves(self.homes) == jax.tree.leaves(other.homes)
@@ -91,7 +94,8 @@ def _owners(program: StagedProgram, mapping: Sequence[int]) -> dict[Input, int]:
     shapes = program.traced.shapes
     leaves = {Role.WEIGHT: shapes.weights, Role.FROZEN: shapes.frozen, Role.FIXED: shapes.state}
     sizes = {Input(role, i): leaf.size for role, own in leaves.items() for i, leaf in enumerate(own)}
-    readers, changers = {}, {}
+    readers: dict[Input, int] = {}
+    changers: dict[Input, int] = {}
     for phase, code in sorted(program.phases.items(), key=lambda item: -item[0].stage):
         for role, position in code.inputs.values():
             readers[Input(Role.FIXED if role in (Role.RUNNING, Role.CLOCK) else role, position)] = mapping[phase.stage]
