@@ -24,8 +24,8 @@ def configure(*, ipus: int, spare_thread: bool = False) -> None:
 
     Args:
         spare_thread: Makes sure that XLA has more threads than devices. A device that waits for
-            another holds a thread, so only a spare one lets its core help. Pipelines gain by it.
-            Layouts in which no device waits lose, as threads then outnumber cores.
+            another holds a thread, so only a spare one lets its core help. Lock-step pipelines gain
+            by it. Other layouts lose, as threads then outnumber cores.
 
     Raises:
         RuntimeError: JAX has already started with fewer devices or threads.

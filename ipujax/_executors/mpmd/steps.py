@@ -163,9 +163,8 @@ class StepBuilder:
             if found := [origins[var] for var in variables(equation.invars) if var in origins]:
                 origins |= dict.fromkeys(equation.outvars, max(found, key=lambda var: shape_of(var).size))
         values = [*(target.value for target in piece.targets), *large]
-        wishes = [
-            (i, self._flat.inputs[t.position]) for i, t in enumerate(piece.targets) if t.position < self._successors
-        ]
+        positions = enumerate(target.position for target in piece.targets)
+        wishes = [(i, self._flat.inputs[position]) for i, position in positions if position < self._successors]
         wishes += [(i, origins[value]) for i, value in enumerate(values) if isinstance(value, Var) and value in origins]
         reused: dict[int, int] = {}
         for index, var in wishes:
