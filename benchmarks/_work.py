@@ -112,7 +112,6 @@ WORKS: dict[str, Callable[[], Work]] = {
     "blocks": blocks,
     "small_step": lambda: blocks(micro_batches=1, rows=160, count=2),
     "tiny_blocks": lambda: blocks(rows=16, width=32),
-    "small_blocks": lambda: blocks(rows=32, width=64),
     "medium_blocks": lambda: blocks(rows=32, width=128),
     "transformer_sum": lambda: transformer("sum"),
     "transformer_running_mean": lambda: transformer("running_mean"),

@@ -48,7 +48,8 @@ def main() -> None:
         x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
         steps = {"plain": plain_step(model, x)}
         for stages in (1, 2):
-            trainer = ipujax.Trainer(model, loss_fn, OPTIMIZER, micro_batches=4, layout=ipujax.Layout(split=stages))
+            layout = ipujax.Layout(split=stages, executor="spmd")
+            trainer = ipujax.Trainer(model, loss_fn, OPTIMIZER, micro_batches=4, layout=layout)
             steps[str(stages)] = partial(trainer.step, x)
         plain, one, two = median_seconds(steps, rounds=5, calls=2).values()
         print(f"{name:11}  {plain * 1e3:8.0f}  {one / plain:10.2f}x  {two / plain:9.2f}x")

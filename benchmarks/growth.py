@@ -35,7 +35,8 @@ def data(updates: int) -> Job:
 def first_update(blocks: int, stages: int, count: int) -> Job:
     """Tracing, compiling and one tiny update, from empty caches. A block has four weight arrays."""
     model, rows = residual_blocks(blocks, features=64, hidden=128), np.ones((8 * count, 64), "f4")
-    layout = ipujax.Layout(split=[f"layers/{stage * blocks // stages}" for stage in range(1, stages)] or None)
+    cuts = [f"layers/{stage * blocks // stages}" for stage in range(1, stages)]
+    layout = ipujax.Layout(split=cuts or None, executor="spmd")
 
     def job() -> object:
         jax.clear_caches()

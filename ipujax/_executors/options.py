@@ -8,8 +8,10 @@ import numpy as np
 
 from ipujax._graph.staged import StagedProgram
 
+Options = dict[str, str | int]
+
 _NEWEST_MEASURED = (0, 12)
-_EVERY_PROGRAM: dict[str, str | bool] = {
+_EVERY_PROGRAM: Options = {
     # Without it XLA copies every carried buffer at every tick.
     "xla_cpu_copy_insertion_use_region_analysis": True,
     # This pass drops barriers, and with them jax.checkpoint's savings and our hints on what to fuse.
@@ -19,11 +21,14 @@ _EVERY_PROGRAM: dict[str, str | bool] = {
 _CONVOLUTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
 }
-# The other devices keep the cores busy, so a program need not hold many arrays in order to work on them at once.
-_OWN_PROGRAMS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# Other programs keep the cores busy. So one need not hold many arrays to work on them at once, nor compile in parts.
+_OWN_PROGRAMS: Options = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 
 
-def compiler_options(program: StagedProgram, devices: np.ndarray, lock_step: bool = True) -> dict[str, str | bool]:
+def compiler_options(program: StagedProgram, devices: np.ndarray, lock_step: bool = True) -> Options:
     if devices.flat[0].platform != "cpu":
         return {}
     options = _EVERY_PROGRAM | ({} if lock_step else _OWN_PROGRAMS)
@@ -33,7 +38,7 @@ def compiler_options(program: StagedProgram, devices: np.ndarray, lock_step: boo
 
 
 @cache
-def _is_known(name: str, value: str | bool) -> bool:
+def _is_known(name: str, value: str | int) -> bool:
     try:
         jax.jit(lambda: 0).lower().compile({name: value})
     except jax.errors.JaxRuntimeError:

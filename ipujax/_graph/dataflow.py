@@ -1,11 +1,12 @@
 """Places the operations of a computation beside the arrays that they work on."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import jax
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._graph.equations import FlatJaxpr, bind, flatten, nested, read, run, shape_of, trace, variables
+from ipujax._graph.equations import FlatJaxpr, bind, flatten, needed_for, nested, read, run, shape_of, trace, variables
 
 
 def place_beside_operands(equations: list[JaxprEqn], inputs: Mapping[Var, int]) -> list[int | None]:
@@ -25,6 +26,7 @@ def place_beside_operands(equations: list[JaxprEqn], inputs: Mapping[Var, int]) 
 
 def without_branches(flat: FlatJaxpr) -> FlatJaxpr:
     """Turns each `cond` into all its branches and a choice for each result, so that it ties no arrays together."""
+    flat = replace(flat, equations=needed_for(flat.equations, flat.outputs, effects=True))
     if not any(map(_is_harmless_cond, flat.equations)):
         return flat
 

@@ -1,7 +1,7 @@
 """Jaxprs as flat lists of equations, which can be sliced and replayed."""
 
 import os
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, TypeVar
@@ -136,6 +136,20 @@ def run(
         with source_info_util.user_context(source.traceback, name_stack=scopes):
             outputs = apply(equation, read(values, equation.invars))
         values.update(zip(equation.outvars, outputs, strict=True))
+
+
+def form_of(inputs: Sequence[Var], equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> Hashable:
+    """Equal for code that differs only in its variables, and in the arrays that it closes over."""
+    numbers = {var: number for number, var in enumerate(inputs)}
+
+    def forms(atoms: Iterable[Atom]) -> Hashable:
+        return tuple(
+            (numbers.setdefault(atom, len(numbers)) if isinstance(atom, Var) else repr(atom.val), atom.aval)
+            for atom in atoms
+        )
+
+    body = tuple((e.primitive, tuple(e.params.items()), forms(e.invars), forms(e.outvars)) for e in equations)
+    return body, forms(outputs)
 
 
 def read(values: Values, atoms: Iterable[Atom]) -> list[jax.Array]:

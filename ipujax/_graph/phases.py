@@ -4,7 +4,7 @@ Each stage's forward and backward passes are traced together, once. Its phases a
 program, so stashing, recomputing and splitting the backward pass only move the lines between them.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -21,6 +21,7 @@ from ipujax._graph.equations import (
     Atom,
     FlatJaxpr,
     Values,
+    form_of,
     free_variables,
     is_named,
     needed_for,
@@ -128,14 +129,19 @@ class Differentiated:
 
 
 def differentiate(
-    traced: Traced, placement: Placement, rewrite: Callable[[FlatJaxpr], FlatJaxpr]
+    traced: Traced, placement: Placement, rewrite: Callable[[FlatJaxpr], FlatJaxpr] | None
 ) -> list[Differentiated]:
-    """Every stage's passes. `rewrite` sees both together, so it needs no derivative rules."""
+    """Every stage's passes. `rewrite` sees both together, so it needs no derivative rules.
+
+    With no `rewrite` the passes are only to be measured. Stages that are alike then share one trace, and so its
+    constants and source lines.
+    """
+    traces: dict[Hashable, FlatJaxpr] = {}
     smooth = carrying_gradient(traced, placement) if traced.training else set()
     seeded = [traced.result_count] if traced.training else []  # the outputs that a gradient comes back for
     passes = []
     for index, stage in reversed(list(enumerate(cut(traced, placement)))):
-        both, seeded = _trace_stage(traced, stage, index, placement.count, smooth, seeded, rewrite)
+        both, seeded = _trace_stage(traced, stage, index, placement.count, smooth, seeded, rewrite, traces)
         passes.append(both)
     return passes[::-1]
 
@@ -147,7 +153,8 @@ def _trace_stage(
     count: int,
     smooth: set[Var],
     seeded: list[int],
-    rewrite: Callable[[FlatJaxpr], FlatJaxpr],
+    rewrite: Callable[[FlatJaxpr], FlatJaxpr] | None,
+    traces: dict[Hashable, FlatJaxpr],
 ) -> tuple[Differentiated, list[int]]:
     last = index == count - 1
     free = free_variables(stage.equations, stage.outputs)
@@ -172,7 +179,11 @@ def _trace_stage(
         return [*outputs, *pullback(seeds)]
 
     shapes = [*map(shape_of, primals), *(incoming if traced.training else ())]
-    flat = rewrite(trace(both_passes, shapes, final=True))
+    if rewrite is None:
+        form = form_of(primals, stage.equations, [*stage.outputs, *varied]), len(varied), tuple(seeded), tuple(shapes)
+        flat = traces[form] = traces.get(form) or trace(both_passes, shapes, final=True)
+    else:
+        flat = rewrite(trace(both_passes, shapes, final=True))
     renamed = dict(zip(primals, flat.inputs, strict=False))
     inputs = {renamed[var]: traced.inputs[var] for var in direct}
     sent, rest = flat.outputs[: len(stage.sent)], flat.outputs[len(stage.sent) :]

@@ -66,7 +66,7 @@ class Planner:
     def layers(self) -> list[StageSummary]:
         """Each layer as a stage of its own, with its backward pass split."""
         placement = self.splitter.place(self.starts[1:], len(self.starts))
-        codes = slice_phases(differentiate(self.traced, placement, lambda flat: flat), (), split_backward=True)
+        codes = slice_phases(differentiate(self.traced, placement, rewrite=None), (), split_backward=True)
         return summarise_stages(StagedProgram(self.traced, codes), [0] * placement.count)
 
     def pacing(self, layout: Layout, stages: int) -> Pacing:

@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from ipujax._executors.mpmd.columns import Arrays, Columns
-from ipujax._executors.mpmd.programs import Options, Program, compile_together
+from ipujax._executors.mpmd.programs import Program, compile_together
 from ipujax._executors.mpmd.steps import StepBuilder
+from ipujax._executors.options import Options
 from ipujax._graph.dataflow import without_branches
 from ipujax._graph.equations import FlatJaxpr
 from ipujax._state.arrays import Home

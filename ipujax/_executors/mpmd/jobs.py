@@ -10,8 +10,9 @@ from jax.sharding import Mesh
 from ipujax._executors.accumulation import Accumulation
 from ipujax._executors.mpmd.columns import Arrays, Columns
 from ipujax._executors.mpmd.held import Held, Tally, held_by
-from ipujax._executors.mpmd.programs import Options, Program
+from ipujax._executors.mpmd.programs import Program
 from ipujax._executors.mpmd.totals import Totals
+from ipujax._executors.options import Options
 from ipujax._executors.records import plain_shape
 from ipujax._graph.equations import Atom, Rule, is_key, shape_of
 from ipujax._graph.phases import PhaseCode

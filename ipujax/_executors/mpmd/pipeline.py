@@ -15,8 +15,9 @@ from ipujax._executors.mpmd.flow import Flow
 from ipujax._executors.mpmd.held import Held, Tally
 from ipujax._executors.mpmd.jobs import JobProgram
 from ipujax._executors.mpmd.order import DispatchOrder
-from ipujax._executors.mpmd.programs import Options, Program
+from ipujax._executors.mpmd.programs import Program
 from ipujax._executors.mpmd.storage import MpmdStorage
+from ipujax._executors.options import Options
 from ipujax._executors.protocol import Rows, State
 from ipujax._graph.equations import flatten, shape_of
 from ipujax._graph.staged import StagedProgram

@@ -10,9 +10,8 @@ import numpy as np
 from jax.stages import Compiled, Lowered
 
 from ipujax._executors.mpmd.columns import Arrays, Columns, absent
+from ipujax._executors.options import Options
 from ipujax._state.arrays import Home
-
-Options = dict[str, str | bool]
 
 
 class Program:

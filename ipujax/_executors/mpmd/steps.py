@@ -13,7 +13,8 @@ from jax.extend.core import Var
 
 from ipujax._executors.mpmd.columns import Arrays, Columns
 from ipujax._executors.mpmd.pieces import SMALL, Piece, Target, Turn, cut_into_pieces
-from ipujax._executors.mpmd.programs import Options, Program
+from ipujax._executors.mpmd.programs import Program
+from ipujax._executors.options import Options
 from ipujax._executors.records import Record
 from ipujax._graph.equations import FlatJaxpr, is_key, read, run, shape_of, variables
 from ipujax._state.arrays import Home
