@@ -12,7 +12,7 @@ from ipujax._executors.choice import EXECUTORS
 from ipujax._executors.protocol import Spread
 from ipujax._limits import MOST_DEVICES
 from ipujax._reports.timeline import Timeline
-from ipujax.schedules._lookup import BUILT_IN, ScheduleFunction, make_schedule
+from ipujax.schedules._lookup import ScheduleFunction, check_schedule, make_schedule
 from ipujax.schedules._simulation import phase_costs
 
 # Tiles times the bytes on each.
@@ -49,8 +49,7 @@ class Layout:
     executor: str = "auto"
 
     def __post_init__(self) -> None:
-        if not callable(self.schedule):
-            one_of("schedule", self.schedule, BUILT_IN)
+        check_schedule(self.schedule)
         one_of("executor", self.executor, EXECUTORS)
         flag("recompute", self.recompute)
         flag("shard_optimizer_state", self.shard_optimizer_state)

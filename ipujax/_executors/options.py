@@ -8,7 +8,7 @@ import numpy as np
 
 from ipujax._graph.staged import StagedProgram
 
-Options = dict[str, str | int]
+Options = dict[str, str | bool]
 
 _NEWEST_MEASURED = (0, 12)
 _EVERY_PROGRAM: Options = {
@@ -24,7 +24,7 @@ _CONVOLUTIONS = {
 # Other programs keep the cores busy. So one need not hold many arrays to work on them at once, nor compile in parts.
 _OWN_PROGRAMS: Options = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_parallel_codegen_split_count": 1,  # type: ignore[dict-item]
 }
 
 
@@ -38,7 +38,7 @@ def compiler_options(program: StagedProgram, devices: np.ndarray, lock_step: boo
 
 
 @cache
-def _is_known(name: str, value: str | int) -> bool:
+def _is_known(name: str, value: str | bool) -> bool:
     try:
         jax.jit(lambda: 0).lower().compile({name: value})
     except jax.errors.JaxRuntimeError:

@@ -62,8 +62,8 @@ class Pacing(Protocol):
         """For each stage, the most micro-batches that wait for their backward pass."""
 
     @property
-    def barriers(self) -> int:
-        """How often in an update every device waits for all the others."""
+    def rounds(self) -> int:
+        """How often in an update messages are exchanged."""
 
     @property
     def exchanges(self) -> int:

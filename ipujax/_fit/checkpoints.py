@@ -94,5 +94,5 @@ class RunCheckpoints:
 
 
 def _arrangement(layout: Layout) -> str:
-    """What bears on the choice of an executor."""
-    return repr((layout.replicas, name_of(layout.schedule), layout.device_mapping, layout.split))
+    """What bears on the choice of an executor, or on whether it fits."""
+    return repr((layout.replicas, name_of(layout.schedule), layout.device_mapping, layout.split, layout.budget))

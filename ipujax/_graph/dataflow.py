@@ -2,11 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import jax
-from jax.extend.core import JaxprEqn, Var, primitives
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Primitive, Var, primitives
 
-from ipujax._graph.equations import FlatJaxpr, bind, flatten, needed_for, nested, read, run, shape_of, trace, variables
+from ipujax._graph.equations import (
+    PRODUCTS,
+    FlatJaxpr,
+    bind,
+    flatten,
+    needed_for,
+    nested,
+    read,
+    run,
+    shape_of,
+    trace,
+    variables,
+)
+
+_DECOMPOSITIONS = [value for value in vars(jax.lax.linalg).values() if isinstance(value, Primitive)]
+_COSTLY = {*PRODUCTS, *_DECOMPOSITIONS, primitives.sort_p}
 
 
 def place_beside_operands(equations: list[JaxprEqn], inputs: Mapping[Var, int]) -> list[int | None]:
@@ -25,21 +42,30 @@ def place_beside_operands(equations: list[JaxprEqn], inputs: Mapping[Var, int]) 
 
 
 def without_branches(flat: FlatJaxpr) -> FlatJaxpr:
-    """Turns each `cond` into all its branches and a choice for each result, so that it ties no arrays together."""
+    """Turns each `cond` into all its branches and a choice for each result, so that it ties no arrays together.
+
+    Each costly operation in a branch gets a `cond` of its own, so it still runs only when its branch is chosen.
+    """
     flat = replace(flat, equations=needed_for(flat.equations, flat.outputs, effects=True))
     if not any(map(_is_harmless_cond, flat.equations)):
         return flat
 
-    def apply(equation: JaxprEqn, arguments: list[jax.Array]) -> list[jax.Array]:
-        if not _is_harmless_cond(equation):
+    def apply(chosen: jax.Array | None, equation: JaxprEqn, arguments: list[jax.Array]) -> list[jax.Array]:
+        if _is_harmless_cond(equation):
+            index, *operands = arguments
+            results = [
+                replay(flatten(branch, final=True), operands, (index == number) & (True if chosen is None else chosen))
+                for number, branch in enumerate(equation.params["branches"])
+            ]
+            return [jax.lax.select_n(index, *choices) for choices in zip(*results, strict=True)]
+        if chosen is None or not (equation.primitive in _COSTLY or any(nested(equation))):
             return bind(equation, arguments)
-        index, *operands = arguments
-        results = [replay(flatten(branch, final=True), operands) for branch in equation.params["branches"]]
-        return [jax.lax.select_n(index, *choices) for choices in zip(*results, strict=True)]
+        shapes = list(map(shape_of, equation.outvars))
+        return jax.lax.cond(chosen, lambda: list(bind(equation, arguments)), lambda: list(map(jnp.zeros_like, shapes)))
 
-    def replay(body: FlatJaxpr, arguments: list[jax.Array]) -> list[jax.Array]:
+    def replay(body: FlatJaxpr, arguments: list[jax.Array], chosen: jax.Array | None = None) -> list[jax.Array]:
         values = body.constants | dict(zip(body.inputs, arguments, strict=True))
-        run(body.equations, values, apply)
+        run(body.equations, values, partial(apply, chosen))
         return read(values, body.outputs)
 
     return trace(lambda *arguments: replay(flat, list(arguments)), list(map(shape_of, flat.inputs)), final=True)

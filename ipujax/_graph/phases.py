@@ -41,8 +41,9 @@ Leaf = TypeVar("Leaf")
 
 _TURN = "ipujax_turn"
 _SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
-# Elementwise work that takes less time to repeat than its result takes to store and load.
-_ARITHMETIC = {"add", "sub", "mul", "div", "neg", "integer_pow", "square", "max", "min", "select_n", "eq", "gt", "lt"}
+# Elementwise work that takes less time to repeat than its result takes to store and load. Comparisons are left out:
+# a rebuilt value may be rounded differently, and then no longer equals the maximum that was stashed.
+_ARITHMETIC = {"add", "sub", "mul", "div", "neg", "integer_pow", "square", "max", "min", "select_n"}
 
 
 class PhaseOutputs(NamedTuple, Generic[Leaf]):

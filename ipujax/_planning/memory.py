@@ -59,11 +59,14 @@ def require_fit(executor: Executor, layout: Layout, updates: int = 1) -> None:
     stage = sizes.index(max(sizes))
     largest = sorted(uses, key=lambda use: -uses[use])[:3]
     own = ", ".join(f"{use} {in_bytes(size)}" for use, size in needs[stage].items() if size)
+    remedy = _remedy(largest[0], layout, updates)
+    if executor.pacing.executor == "spmd" and executor.pacing.schedule.devices > 1:
+        remedy += ", or leave lock-step with Layout(executor='mpmd')"
     raise ValueError(
         f"This layout does not fit: a device needs {'' if 'scratch' in uses else 'at least '}{in_bytes(total)} "
         f"({total:,} bytes), and the budget is {in_bytes(budget)} ({budget:,} bytes). The size is set by stage {stage} "
         f"({own}). That device is mostly filled by {', '.join(f'{use} {in_bytes(uses[use])}' for use in largest)}. "
-        f"To make room, {_remedy(largest[0], layout, updates)}; trainer.autoplan(batch) searches for a layout."
+        f"To make room, {remedy}; trainer.autoplan(batch) searches for a layout."
     )
 
 

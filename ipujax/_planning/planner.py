@@ -26,6 +26,7 @@ from ipujax._planning.partition import summed, summed_once, trade_offs
 from ipujax._planning.stages import summarise_stages
 from ipujax._reports.stages import StageSummary
 from ipujax._rewrites.cpu import speed_up_for_cpu
+from ipujax._rewrites.extremes import pin_compared_values
 from ipujax._rewrites.precision import apply_precision
 from ipujax._state.outline import StateOutline
 from ipujax._state.store import Storage
@@ -126,7 +127,7 @@ class Planner:
 
     def _rewrite(self, flat: FlatJaxpr) -> FlatJaxpr:
         flat = apply_precision(flat, self._outline.rule.precision)
-        return speed_up_for_cpu(flat) if jax.default_backend() == "cpu" else flat
+        return pin_compared_values(speed_up_for_cpu(flat) if jax.default_backend() == "cpu" else flat)
 
     def _assemble(self, layout: Layout, passes: list[Differentiated]) -> Executor:
         pacing = self.pacing(layout, len(passes))

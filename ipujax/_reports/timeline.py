@@ -27,17 +27,17 @@ class Timeline(Displayable):
         time, bubble: As the executor runs it: under "spmd" each tick waits for its slowest device. The bubble
             is the share of all device time that is idle.
         ideal_time, ideal_bubble: The same if devices waited only for their inputs.
-        ticks: How many there are. "mpmd" has none.
+        ticks: How many there are. Under "mpmd", how many rounds of tasks the host hands out.
         stash_slots: For each stage, the most micro-batches waiting for their backward pass.
     """
 
     def __init__(self, pacing: Pacing, costs: Costs, unit: str = "cost units") -> None:
         self._schedule, self._unit = pacing.schedule, unit
-        self._description = pacing.description
+        self._description, self._lock_step = pacing.description, pacing.executor == "spmd"
         self._real, self._ideal = pacing.as_run(costs), pacing.ideally(costs)
         self.time, self.ideal_time = duration(self._real), duration(self._ideal)
         self.bubble, self.ideal_bubble = self._bubble(self._real), self._bubble(self._ideal)
-        self.ticks, self.stash_slots = pacing.barriers, pacing.stash_depths
+        self.ticks, self.stash_slots = pacing.rounds, pacing.stash_depths
 
     def _bubble(self, spans: Sequence[Span]) -> float:
         available = duration(spans) * self._schedule.devices
@@ -53,7 +53,7 @@ class Timeline(Displayable):
             return f"{name}: {time} {self._unit}, bubble {self._bubble(spans):.1%}", spans
 
         as_run = caption(f"As run, {self._description}", self._real)
-        return [as_run, caption("Ideal", self._ideal)] if self.ticks else [as_run]
+        return [as_run, caption("Ideal", self._ideal)] if self._lock_step else [as_run]
 
     def __str__(self) -> str:
         shortest = min((s.end - s.start for s in self._real if s.end > s.start), default=1)

@@ -1,10 +1,13 @@
 """From what `Layout(schedule=...)` was given to a checked `Schedule`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import partial
+from inspect import signature
 from itertools import islice
 from numbers import Integral
 from typing import TypeGuard
 
+from ipujax._checks import one_of
 from ipujax._limits import MOST_TASKS
 from ipujax.schedules._formulas import (
     forward_steps,
@@ -30,11 +33,25 @@ BUILT_IN: dict[str, ScheduleFunction] = {
 }
 
 
+def check_schedule(schedule: object) -> None:
+    if isinstance(schedule, str):
+        one_of("schedule", schedule, BUILT_IN)
+        return
+    try:
+        signature(schedule).bind((), 0)  # type: ignore[arg-type]
+    except TypeError:
+        raise ValueError(
+            f"schedule must be a name such as '1f1b', or a function of (mapping, micro_batches) that returns each "
+            f"device's tasks; got {schedule!r:.200}."
+        ) from None
+
+
 def name_of(schedule: str | ScheduleFunction) -> str:
     """A user's function is named with brackets, so that it is never taken for a built-in schedule."""
     if isinstance(schedule, str):
         return schedule
-    written = f"{getattr(schedule, '__name__', type(schedule).__name__)}()"
+    named = schedule.func if isinstance(schedule, partial) else schedule
+    written = f"{getattr(named, '__name__', type(named).__name__)}()"
     return next((name for name, function in BUILT_IN.items() if function is schedule), written)
 
 

@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from oracle import PlainLoop, assert_close
-from zoo import SCHEDULES, Chain, chain, executor_of, mse, pairs
+from zoo import EXECUTORS, SCHEDULES, Chain, chain, executor_of, mse, pairs
 
 import ipujax
 from experiments import lstm_split
@@ -147,9 +147,10 @@ def test_accumulation_costs_one_accumulator_and_only_during_a_step():
     ],
     ids=["alike", "unlike", "three"],
 )
-def test_each_device_holds_only_its_share(stages, share):
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_each_device_holds_only_its_share(stages, share, executor):
     whole = plan(lambda: Chain(*stages), 64, 1024, split=1).peak_bytes
-    assert plan(lambda: Chain(*stages), 64, 1024).peak_bytes <= share * whole
+    assert plan(lambda: Chain(*stages), 64, 1024, executor=executor).peak_bytes <= share * whole
 
 
 def bytes_on(device, kind):

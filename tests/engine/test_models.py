@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import linen, nnx
 from oracle import PlainLoop, assert_close, assert_same, micro_batches_of
-from zoo import Chain, Noisy, chain, mse, pairs, scalar_trainer
+from zoo import Chain, Noisy, chain, mse, pairs, run_python, scalar_trainer
 
 import ipujax
 from ipujax import Layout, Trainer, Weighted, stage
@@ -311,3 +311,31 @@ def test_state_that_the_loss_reads_is_exact_on_one_replica_and_warns_on_more():
     assert trainer.autoplan(pairs(4), devices=2).replicas == 1
     with pytest.warns(UserWarning, match="will depend on `replicas`"):
         trainer.with_layout(Layout(replicas=2)).plan(pairs(4))
+
+
+MAXIMUM_AFTER_A_NORM = """
+import jax.numpy as jnp, numpy as np, optax, ipujax, oracle, zoo
+from flax import nnx
+
+ipujax.configure(ipus=2)
+random, rngs = np.random.default_rng(1), nnx.Rngs(0)
+model = nnx.List([nnx.Linear(8, 32, rngs=rngs), nnx.BatchNorm(32, rngs=rngs), nnx.Linear(32, 8, rngs=rngs)])
+model[1].scale[...], model[1].bias[...] = jnp.float32(random.normal([[1], [0]], 0.3, (2, 32)))
+batch = np.float32(random.normal(size=(16, 12, 8)))
+
+def loss_fn(model, x):
+    x = model[2](model[1](model[0](x)).max(1))
+    with ipujax.stage(1):
+        return (jnp.tanh(x) ** 2).mean()
+
+eager = [nnx.grad(loss_fn)(nnx.clone(model), half) for half in np.split(batch, 2)]
+for layout in ({}, {"device_mapping": [0, 0]}, {"executor": "mpmd"}):
+    trainer = ipujax.Trainer(model, loss_fn, optax.sgd(1.0), micro_batches=2, layout=ipujax.Layout(**layout))
+    oracle.assert_close(trainer.gradients(batch), optax.tree.scale(0.5, optax.tree.add(*eager)))
+print("same")
+"""
+
+
+def test_a_maximum_after_a_norm_sends_its_gradient_to_the_right_element():
+    """In a process of its own, since the fault needs the optimizations that these tests turn off."""
+    assert run_python("-c", MAXIMUM_AFTER_A_NORM) == "same\n"

@@ -51,6 +51,23 @@ def test_stock_optimizers_are_cut_by_data_flow(optimizer, moves_arrays):
     assert moves_arrays or largest < 100
 
 
+def test_a_decomposition_in_a_rare_branch_stays_in_a_branch_on_its_own_device():
+    def update(gradients, count, _=None):
+        def whiten(tree):
+            return jax.tree.map(lambda g: g * jnp.linalg.eigvalsh(g @ g.T)[-1] if g.ndim == 2 else g, tree)
+
+        return jax.lax.cond(count == 1, whiten, lambda tree: tree, gradients), count + 1
+
+    optimizer = optax.chain(optax.GradientTransformation(lambda _: jnp.int32(0), update), SGD)
+    trainer, loop = Trainer(chain(2, 8), mse, optimizer, layout=MPMD), PlainLoop(chain(2, 8), mse, optimizer)
+    for _ in range(3):
+        assert trainer.step(pairs(4, 8))["loss"] == pytest.approx(loop.step(pairs(4, 8)), rel=1e-5)
+    assert_close(trainer.model, loop.model)
+    texts = [(p.device, p.compiled.as_text()) for p in executor_of(trainer, pairs(4, 8))._update.flow.programs]
+    assert sorted(device for device, text in texts if "syevd" in text.partition("ENTRY")[0]) == [0, 1]
+    assert not any("syevd" in text.partition("ENTRY")[2] for _, text in texts)
+
+
 @pytest.mark.parametrize("reduction", ["running_mean", "mean", "sum"])
 def test_an_embedding_with_repeated_ids_and_a_tied_output(reduction):
     def loss_fn(table, ids):

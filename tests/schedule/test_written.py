@@ -80,3 +80,9 @@ def test_forward_tasks_that_change_running_state_must_keep_their_order():
     layout = Layout(split=1, schedule=lambda *_: orders("F01 B01 F00 B00"))
     with pytest.raises(ValueError, match=r"F task of stage 0 for micro-batch 1 before.*norm/mean"):
         Trainer(Noisy(norm=True), mse, SGD, micro_batches=2, layout=layout).step(pairs(4))
+
+
+@pytest.mark.parametrize("schedule", [[[Task("F", 0, 0)]], lambda micro_batches: [], None])
+def test_what_is_no_schedule_is_refused_at_once(schedule):
+    with pytest.raises(ValueError, match=r"function of \(mapping, micro_batches\)"):
+        Layout(schedule=schedule)

@@ -115,7 +115,7 @@ class MpmdExecutor:
             outcome = self.pipeline.outcome(old.variables, tallies)
             return self._rule.apply(old, self.program, lambda _: outcome, armed, halted=jnp.asarray(False))
 
-        return self._ending(update, self._changing, self._changing, self._scalar(bool), uses_up=True)
+        return self._ending(update, self._changing, self._changing, self._scalar(bool), replaces_old=True, uses_up=True)
 
     @cached_property
     def _gradients(self) -> Ending:
@@ -136,7 +136,7 @@ class MpmdExecutor:
             return self.program.skip_clocks(variables, used), self.pipeline.outcome(variables, tallies).results
 
         homes = self._changing.variables
-        return self._ending(forward, homes, homes, self._scalar(np.int32))
+        return self._ending(forward, homes, homes, self._scalar(np.int32), replaces_old=True)
 
     def _ending(
         self,
@@ -144,6 +144,7 @@ class MpmdExecutor:
         old: chex.ArrayTree,
         new: chex.ArrayTree,
         *extra: Home,
+        replaces_old: bool = False,
         uses_up: bool = False,
     ) -> Ending:
         """`function(old, tallies, *extra)` gives arrays for the homes `new`, and a pytree for the host."""
@@ -155,7 +156,7 @@ class MpmdExecutor:
         # If a callback raised, donated weights would be gone.
         may_raise, count = calls_host(jaxpr), len(jax.tree.leaves(old))
         spent = range(0 if uses_up and not may_raise else count, count + len(self.pipeline.tallies))
-        flat, successors = flatten(jaxpr, final=True), count if new is old else 0
+        flat, successors = flatten(jaxpr, final=True), count if replaces_old else 0
         flow = Flow(self._columns, flat, jax.tree.leaves(inputs), outputs, self._options, successors, spent)
         return Ending(flow, tree, may_raise)
 

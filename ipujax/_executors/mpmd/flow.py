@@ -33,7 +33,8 @@ class Flow:
         spent: Collection[int] = (),
     ) -> None:
         builder = StepBuilder(columns, without_branches(flat), inputs, outputs, options, successors, spent)
-        self.homes, self.steps, self._outputs = builder.homes, builder.steps, builder.finish()
+        self._outputs = builder.finish()
+        self.homes, self.steps = builder.homes, builder.steps
         self._columns, self._inputs = columns, len(inputs)
         last_use = {array: index for index, step in enumerate(self.steps) for array in (*step.takes, *step.makes)}
         self._freed: list[list[int]] = [[] for _ in self.steps]

@@ -21,7 +21,6 @@ class DispatchOrder:
     executor = "mpmd"
     description = "with each device waiting only for its inputs"
     gathers_weights = False
-    barriers = 0
 
     def __init__(self, schedule: Schedule, recompute: bool = False) -> None:
         self.schedule, self.fused = schedule, _fusable(schedule)
@@ -34,6 +33,10 @@ class DispatchOrder:
             if task.phase == phases[0]:
                 by_step[steps[task]].append(Job(phases, task.micro_batch))
         self.waves = [by_step[step] for step in sorted(by_step)]
+
+    @property
+    def rounds(self) -> int:
+        return len(self.waves)
 
     @cached_property
     def dispatches(self) -> int:

@@ -102,7 +102,7 @@ class LockStep:
         return self.schedule.mapping[link.source.stage], self.schedule.mapping[link.target.stage]
 
     @property
-    def barriers(self) -> int:
+    def rounds(self) -> int:
         return len(self.ticks)
 
     @property
