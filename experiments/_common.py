@@ -15,7 +15,7 @@ import pooch
 
 import ipujax
 
-LAYOUT_OPTIONS = [field.name for field in fields(ipujax.Layout)]
+LAYOUT_OPTIONS = [field.name for field in fields(ipujax.Layout) if field.name != "devices"]
 # The reference programs run as they did on IPUs.
 LOCK_STEP = ipujax.Layout(executor="spmd")
 
@@ -39,6 +39,15 @@ def _names(text: str) -> list[str]:
 
 def _split(text: str) -> int | list[str]:
     return int(text) if text.isdigit() else _names(text)
+
+
+def _stage_mesh(text: str) -> dict[str, int]:
+    axes = [axis.partition("=") for axis in _names(text)]
+    if not axes or not all(size.strip().isdecimal() for _, _, size in axes):
+        raise argparse.ArgumentTypeError(f"must give each axis a name and a size, as in model=2; got {text}")
+    if len(sizes := {name.strip(): int(size) for name, _, size in axes}) < len(axes):
+        raise argparse.ArgumentTypeError(f"names an axis twice: {text}")
+    return sizes
 
 
 def _budget(text: str) -> float | str:
@@ -66,6 +75,7 @@ def make_parser(
     add("--executor", help="spmd (all devices in lock-step), mpmd (each runs its own programs) or auto")
     add("--device-mapping", type=devices, metavar="0,1", help="the device of each stage")
     add("--split", type=_split, metavar="N|PATH,PATH", help="a number of stages, or the weights that begin them")
+    add("--stage-mesh", type=_stage_mesh, metavar="model=2", help="split each stage over a mesh of devices")
     add("--recompute", action="store_true", default=None, help="stash only stage inputs")
     add("--shard-optimizer-state", action="store_true", default=None, help="split it over the replicas")
     add("--offload", type=_names, metavar="optimizer,ema", help="keep these in host memory")
@@ -79,8 +89,10 @@ def choose_layout(args: argparse.Namespace, default: ipujax.Layout, stages: int)
     if args.split is not None:
         stages = args.split if isinstance(args.split, int) else len(args.split) + 1
         given.setdefault("device_mapping", None)
+    if args.stage_mesh is not None:
+        given.setdefault("executor", "auto")
     layout = replace(default, **given)
-    depth = max(layout.device_mapping or range(stages)) + 1
+    depth = (max(layout.device_mapping or range(stages)) + 1) * math.prod((layout.stage_mesh or {}).values())
     ipujax.configure(ipus=layout.replicas * depth)
     with suppress(RuntimeError):  # too late if JAX has started, as in a notebook, and only speed depends on it
         ipujax.configure(ipus=layout.replicas * depth, spare_thread=depth > 1 and layout.executor == "spmd")

@@ -4,6 +4,7 @@ Any layout option except --budget, --executor, --offload and --shard-optimizer-s
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import jax
@@ -18,7 +19,9 @@ WORDS, ROWS, UPDATES = 2000, 4, 100
 
 parser = make_parser("transformer", __doc__, micro_batches=8)
 parser.add_argument("--data", type=Path, help="any text file, or reviews as experiments.imdb takes them (the default)")
-parser.add_argument("--devices", type=at_least(1), help="the most that autoplan may use; default: 2")
+parser.add_argument(
+    "--devices", type=at_least(1), help="the most that autoplan may use; default: 2, or two stage meshes"
+)
 parser.add_argument("--seq-len", type=at_least(2), default=64, help="default: %(default)s")
 parser.add_argument("--layers", type=at_least(1), default=4, help="default: %(default)s")
 
@@ -56,15 +59,18 @@ def main(args: argparse.Namespace) -> dict[str, object]:
     if args.split is None and args.device_mapping is not None:
         args.split = len(args.device_mapping)
     by_hand = any(getattr(args, name) is not None for name in ("replicas", "schedule", "split", "recompute"))
+    devices = args.devices or 2 * math.prod((args.stage_mesh or {}).values())
     if by_hand:
         refuse_with(args, "a layout given by hand", "devices")
     else:
-        ipujax.configure(ipus=args.devices or 2)
+        ipujax.configure(ipus=devices)
     trainer = make_trainer(args, choose_layout(args, ipujax.Layout(), stages=1))
     shape = jax.ShapeDtypeStruct((ROWS * args.micro_batches, args.seq_len + 1), np.int32)
     ids = None if args.plan else encode(read_texts(args.data), args.seq_len)
     if not by_hand:
-        trainer = trainer.with_layout(trainer.autoplan(shape, devices=args.devices or max(2, jax.process_count())))
+        trainer = trainer.with_layout(
+            trainer.autoplan(shape, devices=args.devices or max(devices, jax.process_count()))
+        )
     print(trainer.layout)
     if ids is None:
         return show_plan(args, trainer.plan(shape))

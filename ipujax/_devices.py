@@ -42,7 +42,7 @@ def configure(*, ipus: int, spare_thread: bool = False) -> None:
             jax.config.update("jax_num_cpu_devices", devices + 1)
         jax.config.update("jax_num_cpu_devices", devices)
     except RuntimeError:  # JAX's only way of saying that it has started
-        found = jax.device_count()
+        found = max(jax.device_count(), len(cpu_devices()))
         if found < ipus:
             raise RuntimeError(
                 f"Wanted {ipus} devices, but JAX has already started with {found}. Call "
@@ -60,6 +60,14 @@ def configure(*, ipus: int, spare_thread: bool = False) -> None:
     added = [f"{name}={seconds}" for name, seconds in _TIMEOUT_FLAGS.items() if name not in flags]
     if added:
         os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
+
+
+def cpu_devices() -> list[jax.Device]:
+    """Those that `configure` made, also where JAX's default devices are accelerators."""
+    try:
+        return jax.devices("cpu")
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
+        return []
 
 
 def _threads() -> int:

@@ -1,15 +1,20 @@
 """Where and when a `Trainer` computes."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from numbers import Integral, Real
+
+import jax
+import numpy as np
 
 from ipujax._checks import flag, one_of, some_of, whole_number
 from ipujax._executors import pacing_for
 from ipujax._executors.choice import EXECUTORS
-from ipujax._executors.protocol import Spread
+from ipujax._executors.devices import memory_of_described
+from ipujax._executors.homes import REPLICA, STAGE
+from ipujax._executors.spread import Spread
 from ipujax._limits import MOST_DEVICES
 from ipujax._reports.timeline import Timeline
 from ipujax.schedules._lookup import ScheduleFunction, check_schedule, make_schedule
@@ -36,6 +41,10 @@ class Layout:
         budget: Bytes per device, or "GC2", "GC200" or "Bow". A layout that needs more is refused.
         executor: Under "spmd" all devices run one program in lock-step, as IPUs do. Under "mpmd" each compiles and
             runs only its own stages. "auto" takes "mpmd" if the tasks are large enough to hide their dispatch.
+        stage_mesh: Makes each device of the pipeline a mesh, such as `{"model": 2}`, over which the compiler splits
+            its stages. Weights follow their annotations. It needs "mpmd", which "auto" then takes.
+        devices: The JAX devices to use, in order: by replica, device of the pipeline and stage mesh. Those of a
+            described topology serve for `plan` and `autoplan`.
     """
 
     replicas: int = 1
@@ -47,6 +56,8 @@ class Layout:
     offload: Sequence[str] = ()
     budget: int | str | None = None
     executor: str = "auto"
+    stage_mesh: Mapping[str, int] | None = field(default=None, hash=False)
+    devices: Sequence[jax.Device] | None = None
 
     def __post_init__(self) -> None:
         check_schedule(self.schedule)
@@ -59,16 +70,23 @@ class Layout:
             "split": _tidy_split(self.split),
             "offload": some_of("offload target", self.offload, ("optimizer", "ema")),
             "budget": _tidy_budget(self.budget),
+            "stage_mesh": _tidy_stage_mesh(self.stage_mesh),
+            "devices": _tidy_devices(self.devices),
         }
         for name, value in tidied.items():
             object.__setattr__(self, name, value)
         if (stages := known_stages(self)) is not None:
             mapping_for(self, stages)
+        if self.executor == "spmd" and spread_of(self).stage_mesh:
+            raise ValueError(
+                "A stage mesh cannot run in lock-step, since one stage's collectives would wait for the devices of "
+                "all the others. Use executor='mpmd' or 'auto'."
+            )
 
     def timeline(
         self, *, stages: int | None = None, micro_batches: int, costs: Sequence[float | Sequence[float]] | None = None
     ) -> Timeline:
-        """The schedule as a chart. It needs no model and no devices, so under "auto" it shows lock-step.
+        """The schedule as a chart. It needs no model and no devices, so "auto" mostly shows lock-step.
 
         Args:
             stages: May be left out if `device_mapping` or `split` tells it.
@@ -82,7 +100,7 @@ class Layout:
             raise ValueError(f"stages={stages}, but split={self.split!r} makes {known_stages(self)}. Leave stages out.")
         mapping = mapping_for(self, whole_number("stages", stages, maximum=MOST_DEVICES))
         schedule = make_schedule(self.schedule, mapping, per_replica(self, micro_batches))
-        pacing = pacing_for(self.executor, schedule, self.recompute)
+        pacing = pacing_for(executor_of(self), schedule, self.recompute)
         given = [1 / mapping.count(device) for device in mapping] if costs is None else list(costs)
         parts = [list(cost) if isinstance(cost, Iterable) else [cost] * 3 for cost in given]
         valid = all(
@@ -123,10 +141,18 @@ def per_replica(layout: Layout, micro_batches: int) -> int:
 
 
 def spread_of(layout: Layout) -> Spread:
-    return Spread(layout.replicas, layout.shard_optimizer_state, layout.offload)
+    axes = tuple((name, size) for name, size in (layout.stage_mesh or {}).items() if size > 1)
+    return Spread(layout.replicas, layout.shard_optimizer_state, layout.offload, axes, layout.devices)
+
+
+def executor_of(layout: Layout) -> str:
+    """It is "auto" only if the model has a say."""
+    return "mpmd" if spread_of(layout).stage_mesh else layout.executor
 
 
 def budget_bytes(layout: Layout) -> int | None:
+    if layout.budget is None and layout.devices:
+        return memory_of_described(layout.devices[0])
     return IPU_MEMORY[layout.budget] if isinstance(layout.budget, str) else layout.budget
 
 
@@ -149,6 +175,31 @@ def _tidy_split(split: object) -> int | tuple[str, ...] | None:
         raise ValueError(f"split is a number of stages, or weight paths such as ('blocks/2', 'head'); got {split!r}.")
     whole_number("The number of stages in split", len(paths) + 1, maximum=MOST_DEVICES)
     return paths
+
+
+def _tidy_stage_mesh(mesh: object) -> dict[str, int] | None:
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mapping) or not all(isinstance(name, str) and name for name in mesh):
+        raise ValueError(f"stage_mesh maps the names of axes to their sizes, such as {{'model': 2}}; got {mesh!r}.")
+    if taken := [name for name in mesh if name in (REPLICA, STAGE)]:
+        raise ValueError(f"The axis {taken[0]!r} is the pipeline's own. Give that axis of stage_mesh another name.")
+    sizes = {name: whole_number(f"stage_mesh[{name!r}]", size) for name, size in mesh.items()}
+    whole_number("The number of devices in stage_mesh", math.prod(sizes.values()), maximum=MOST_DEVICES)
+    return sizes or None
+
+
+def _tidy_devices(devices: object) -> tuple[jax.Device, ...] | None:
+    if devices is None:
+        return None
+    given = tuple(np.ravel(devices).tolist()) if isinstance(devices, list | tuple | np.ndarray) else ()
+    if not given or not all(isinstance(device, jax.Device) for device in given):
+        raise ValueError(f"devices is a list of JAX devices, such as jax.devices()[:4]; got {devices!r}.")
+    if len(set(given)) < len(given):
+        raise ValueError("devices lists a device twice. To let stages share one, repeat its number in device_mapping.")
+    if len(platforms := sorted({device.platform for device in given})) > 1:
+        raise ValueError(f"devices mixes {' and '.join(platforms)} devices. Keep to one kind.")
+    return given
 
 
 def _tidy_budget(budget: object) -> int | str | None:

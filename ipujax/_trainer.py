@@ -16,13 +16,14 @@ from flax.nnx.filterlib import Filter
 from ipujax._checkpoints import loading
 from ipujax._checkpoints.safetensors_file import write_tensors
 from ipujax._checks import flag, whole_number
-from ipujax._executors.devices import require_devices
+from ipujax._executors.devices import available_devices
 from ipujax._fit.checkpoints import RunCheckpoints
 from ipujax._fit.loop import Fit
 from ipujax._fit.options import FitOptions
 from ipujax._fit.position import Position
+from ipujax._graph.meshes import outside_any_mesh
 from ipujax._hosts import say
-from ipujax._layout import Layout
+from ipujax._layout import Layout, spread_of
 from ipujax._paths import local_path
 from ipujax._planning.plan import make_plan
 from ipujax._planning.search import search
@@ -68,6 +69,7 @@ class Trainer:
         seed: For `key` and stochastic rounding. NNX dropout uses the model's own streams.
     """
 
+    @outside_any_mesh
     def __init__(
         self,
         model: object,
@@ -106,16 +108,19 @@ class Trainer:
         return self._runner.layout
 
     @property
+    @outside_any_mesh
     def updates(self) -> int:
         """Batches trained on so far, counting those that a dynamic loss scale skipped."""
         return self._store.updates
 
     @property
+    @outside_any_mesh
     def model(self) -> Any:
         """An independent copy of the whole model, on one device. Assigning one loads it and restarts the average."""
         return self._structure.build(self._copies(self._store.positions.model))
 
     @model.setter
+    @outside_any_mesh
     def model(self, model: object) -> None:
         store, sources = self._store, {}
         arrays, positions = self._structure.arrays(model).flat, store.positions.model.flat
@@ -134,11 +139,13 @@ class Trainer:
         store.replace_model({position: store.home(position).fill(source) for position, source in sources.items()})
 
     @property
+    @outside_any_mesh
     def ema_model(self) -> Any:
         """A copy of the model with the float32 averages as weights, and the current running statistics."""
         return self._structure.build(self._copies(self._model_positions(ema=True)))
 
     @property
+    @outside_any_mesh
     def optimizer_state(self) -> optax.OptState:
         """An independent copy."""
         self._runner.computation.require_optimizer()
@@ -153,6 +160,7 @@ class Trainer:
         leaves, tree = jax.tree.flatten(positions)
         return jax.tree.unflatten(tree, map(_ordinary, self._store.read(leaves)))
 
+    @outside_any_mesh
     def step(self, batch: object) -> dict[str, jax.Array]:
         """One weight update, from a pytree of arrays whose rows divide into the micro-batches.
 
@@ -167,10 +175,12 @@ class Trainer:
             report = self._runner.resolve_trap(checked)
         return report.figures
 
+    @outside_any_mesh
     def gradients(self, batch: object) -> Any:
         """The gradient that `step` would hand the optimizer, shaped like `nnx.state(model, trainable)`."""
         return self._structure.weight_tree.unflatten(map(_ordinary, self._runner.gradients(as_batch(batch))))
 
+    @outside_any_mesh
     def fit(
         self,
         data: Iterable[object],
@@ -227,6 +237,7 @@ class Trainer:
         )
         return Fit(self, self._runner, self._position, self._checkpoints, options).run()
 
+    @outside_any_mesh
     def evaluate(self, data: object, *, ema: bool = False) -> Logs:
         """The loss and metrics in eval mode, over an iterable of batches or one tuple or dict of arrays.
 
@@ -234,6 +245,7 @@ class Trainer:
         """
         return inference.evaluate(self._runner, data, flag("ema", ema))
 
+    @outside_any_mesh
     def predict(
         self,
         inputs: object,
@@ -255,6 +267,7 @@ class Trainer:
             self._runner, inputs, inference.call_model if fn is None else fn, flag("ema", ema), size
         )
 
+    @outside_any_mesh
     def save(self, path: str | os.PathLike[str], frozen: bool = True) -> None:
         """Writes everything needed to go on, under any layout, to the folder `path`.
 
@@ -262,6 +275,7 @@ class Trainer:
         """
         self._checkpoints.save(local_path("path", path), flag("frozen", frozen))
 
+    @outside_any_mesh
     def restore(self, path: str | os.PathLike[str], weights_only: bool = False) -> None:
         """Loads a checkpoint, or the newest in a `checkpoint_dir`. After an error nothing has changed.
 
@@ -271,6 +285,7 @@ class Trainer:
         weights_only = flag("weights_only", weights_only) or not self._runner.computation.trains
         self._checkpoints.restore(local_path("path", path), weights_only)
 
+    @outside_any_mesh
     def load(self, source: object, *, only: Filter = ...) -> list[str]:
         """Copies in the model's arrays that `source` has, one at a time, and changes nothing else.
 
@@ -291,6 +306,7 @@ class Trainer:
         self._checkpoints.writer.wait()
         return loading.load(self._structure, self._store, source, only)
 
+    @outside_any_mesh
     def export(self, path: str | os.PathLike[str], *, only: Filter = ..., ema: bool = False) -> None:
         """Writes the model's arrays to a safetensors file, keyed by path, one at a time.
 
@@ -307,46 +323,52 @@ class Trainer:
             local_path("path", path).resolve(), dict(zip(chosen, self._store.read(chosen.values()), strict=True))
         )
 
+    @outside_any_mesh
     def plan(self, batch: object) -> Plan:
         """Stages, memory and timeline for such a batch, whose leaves may be `jax.ShapeDtypeStruct`s.
 
         It compiles the update or, with no optimizer, the evaluation, but allocates nothing. A layout that is
-        over budget is shown, not refused.
+        over budget is shown, not refused. Arrays that have no values yet are later loaded straight to these stages.
         """
-        runner, checked = self._runner, as_batch(batch, shapes_allowed=True)
-        if runner.computation.trains:
-            return make_plan(runner.training_executor(checked), self.layout)
-        return make_plan(runner.forward_executor(checked, runner.rule.micro_batches, within_budget=False), self.layout)
+        return make_plan(self._runner.planned_executor(as_batch(batch, shapes_allowed=True)), self.layout)
 
+    @outside_any_mesh
     def autoplan(
         self, batch: object, devices: int | None = None, budget: int | str | None = None, *, show: bool = True
     ) -> Layout:
         """The layout predicted fastest among those whose compiled memory fits. Use it with `with_layout`.
 
-        It searches cuts, replicas, schedule and recomputation, and keeps this layout's executor, sharding and offload.
+        It searches cuts, replicas, schedule and recomputation. If nothing fits, it tries "mpmd" in place of "auto",
+        and then a stage mesh. It keeps this layout's sharding, offload and devices, and an executor or stage mesh
+        that it names.
 
         Args:
             devices: The most it may use; by default all.
             budget: Bytes per device or an IPU's name; by default this layout's.
             show: Prints the runners-up, and why each lost.
         """
-        devices = jax.device_count() if devices is None else whole_number("devices", devices)
-        require_devices(1, devices)
+        spread = spread_of(self.layout)._replace(replicas=1, stage_mesh=())
+        devices = len(available_devices(spread, 1)) if devices is None else whole_number("devices", devices)
+        platform = available_devices(spread, devices)[0].platform
         base = replace(self.layout, split=None, budget=self.layout.budget if budget is None else budget)
         computation, checked = self._runner.computation, as_batch(batch, shapes_allowed=True)
-        planner = computation.planner(checked, computation.rule.micro_batches, training=computation.trains)
-        layout, table = search(planner, base, devices)
+        planner = computation.planner(
+            checked, computation.rule.micro_batches, computation.trains, base.stage_mesh or ()
+        )
+        layout, table = search(planner, base, devices, platform)
         if flag("show", show):
             say(str(table))
         return layout
 
+    @outside_any_mesh
     def local_rows(self, batch: object) -> np.ndarray:
         """With several processes: the rows of such a batch that training reads in this one."""
         checked = as_batch(batch, shapes_allowed=True)
         devices, micro_batches = self._runner.training_executor(checked).devices, self._runner.rule.micro_batches
-        here = [any(device.process_index == jax.process_index() for device in replica) for replica in devices]
+        here = [any(device.process_index == jax.process_index() for device in replica.flat) for replica in devices]
         return np.arange(checked.rows).reshape(micro_batches // len(here), len(here), -1)[:, here].ravel()
 
+    @outside_any_mesh
     def with_layout(self, layout: Layout) -> "Trainer":
         """An independent trainer that goes on from the same state under another layout."""
         computation, other = self._runner.computation, copy.copy(self)

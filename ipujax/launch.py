@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import jax
+import numpy as np
 
 from ipujax._devices import configure
 from ipujax._limits import MOST_DEVICES
@@ -29,12 +30,19 @@ _GRACE_SECONDS = 3
 _HEARTBEAT_SECONDS = 30
 
 
+def _numbers(text: str) -> list[int]:
+    if not all(part.strip().isdecimal() for part in text.split(",")):
+        raise argparse.ArgumentTypeError(f"must be the numbers of GPUs, such as 0,1; got {text}")
+    return [int(part) for part in text.split(",")]
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m ipujax.launch", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("-n", "--processes", type=int, help="processes in the job")
     parser.add_argument("--ipus", type=int, help="CPU devices in each process (default: JAX's own devices)")
+    parser.add_argument("--gpus", type=_numbers, metavar="0,1", help="this process's own GPUs, when it joins a job")
     parser.add_argument("--cluster", action="store_true", help="join a job that JAX detects by itself")
     parser.add_argument("--coordinator", metavar="HOST:PORT", help="join a job whose process 0 listens there")
     parser.add_argument("--process-id", type=int, help="this process's number, with --coordinator")
@@ -53,20 +61,44 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.error(f"--process-id must be from 0 to {args.processes - 1}")
     if args.ipus is not None and args.ipus < 1:
         parser.error("--ipus must be at least 1")
+    if args.gpus is not None and (args.ipus is not None or not (args.cluster or args.coordinator)):
+        parser.error("--gpus goes with --coordinator or --cluster, and not with --ipus; -n alone shares them out")
     started_here = 1 if args.cluster or args.coordinator else args.processes
     if started_here * (args.ipus or 1) > MOST_DEVICES:
         parser.error(f"-n and --ipus are limited to at most {MOST_DEVICES:,} devices on one machine")
     return args
 
 
+def _count_gpus() -> int:
+    """Another process asks JAX, since this one would keep every GPU that it had opened."""
+    question = "import jax; print(sum(device.platform == 'gpu' for device in jax.local_devices()))"
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    answer = subprocess.run([sys.executable, "-c", question], env=environment, capture_output=True, text=True)
+    if answer.returncode:
+        sys.exit(f"ipujax.launch: JAX could not list this machine's devices:\n{answer.stderr}")
+    return int(answer.stdout.split()[-1])
+
+
+def _share_gpus(gpus: int, processes: int) -> list[list[str]]:
+    """For each process, the arguments that give it GPUs of its own."""
+    if 0 < gpus < processes:
+        sys.exit(
+            f"ipujax.launch: {processes} processes cannot each have one of this machine's {gpus} GPU(s). Lower -n, "
+            "or give each process CPU devices with --ipus."
+        )
+    shares = np.array_split(np.arange(gpus), processes)
+    return [["--gpus", ",".join(map(str, own))] if gpus else [] for own in shares]
+
+
 def _supervise(args: argparse.Namespace, argv: Sequence[str]) -> int:
+    shares = _share_gpus(_count_gpus() if args.ipus is None else 0, args.processes)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "-m", "ipujax.launch", "--supervised", "--coordinator", address, "--process-id"]
     # In sessions of their own, they get a Ctrl-C once, from here, and not from the terminal as well.
     workers = [
-        subprocess.Popen([*command, str(index), *argv], stdin=subprocess.PIPE, start_new_session=True)
-        for index in range(args.processes)
+        subprocess.Popen([*command, str(index), *share, *argv], stdin=subprocess.PIPE, start_new_session=True)
+        for index, share in enumerate(shares)
     ]
     stopped: list[int] = []
 
@@ -120,6 +152,7 @@ def _work(args: argparse.Namespace) -> None:
         args.coordinator,
         args.processes,
         args.process_id,
+        local_device_ids=args.gpus,
         cluster_detection_method=None if args.cluster else "deactivate",
         coordinator_bind_address=args.coordinator if args.supervised else None,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,

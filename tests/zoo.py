@@ -6,6 +6,7 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -19,6 +20,7 @@ from ipujax.schedules import Task
 ROOT = Path(__file__).parent.parent
 SCHEDULES = ("grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble", "dualpipe_v")
 EXECUTORS = ("spmd", "mpmd")
+STACKED = {nnx.PARTITION_NAME: None}
 
 
 class Chain(nnx.Module):
@@ -55,6 +57,53 @@ class Noisy(nnx.Module):
             x = jnp.tanh(layer(x))
             x = self.dropout(self.norm(x) if self.norm and index == 1 else x)
         return self.layers[-1](x)
+
+
+class Block(nnx.Module):
+    """With `axis`, its kernels are annotated as in Megatron."""
+
+    def __init__(self, rngs, width=4, hidden=6, dropout=0.0, norm=False, axis=None):
+        def initializer(*axes):
+            plain = nnx.initializers.lecun_normal()
+            return nnx.with_partitioning(plain, axes, eager_sharding=False) if axis else plain
+
+        self.up = nnx.Linear(width, hidden, kernel_init=initializer(None, axis), rngs=rngs)
+        self.norm = nnx.BatchNorm(hidden, momentum=0.9, rngs=rngs) if norm else None
+        self.dropout = nnx.Dropout(dropout, rngs=rngs) if dropout else None
+        self.down = nnx.Linear(hidden, width, kernel_init=initializer(axis, None), rngs=rngs)
+
+    def __call__(self, x):
+        hidden = jnp.tanh(self.up(x))
+        for layer in filter(None, (self.norm, self.dropout)):
+            hidden = layer(hidden)
+        return x + self.down(hidden)
+
+
+class Scanned(nnx.Module):
+    """Stacked blocks between two ordinary layers."""
+
+    def __init__(self, layers, width=4, remat=False, **options):
+        rngs, self.remat = nnx.Rngs(0), remat
+        self.first = nnx.Linear(4, width, rngs=rngs)
+        make = nnx.vmap(lambda key: Block(nnx.Rngs(key), width, **options), transform_metadata=STACKED)
+        self.blocks = make(jax.random.split(rngs.params(), layers))
+        self.last = nnx.Linear(width, 4, rngs=rngs)
+
+    def __call__(self, x):
+        def step(x, block):
+            return block(x)
+
+        through = nnx.remat(step) if self.remat else step
+        scan = nnx.scan(through, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry, transform_metadata=STACKED)
+        return self.last(scan(self.first(x), self.blocks))
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, gradient: (jnp.clip(gradient, -0.01, 0.01),))
 
 
 def mse(model, batch):

@@ -13,7 +13,8 @@ from ipujax._checkpoints.checksum import MODULUS, checksum_of_own_parts, checksu
 from ipujax._checkpoints.folders import ARRAYS, locate
 from ipujax._checkpoints.manifest import Listed, NewerFormatError, read_manifest
 from ipujax._hosts import failing_together, merged
-from ipujax._state.arrays import HeldArray, Home, Readable
+from ipujax._state.arrays import HeldArray
+from ipujax._state.banded import AnyHome, Readable
 
 
 class CheckpointReader:
@@ -50,7 +51,7 @@ class CheckpointReader:
             self._require_checksum(name, checksum)
         return array
 
-    def place(self, homes: Mapping[str, Home]) -> dict[str, HeldArray]:
+    def place(self, homes: Mapping[str, AnyHome]) -> dict[str, HeldArray]:
         """Those arrays, in those homes. From format 2 on, a process reads only its own parts."""
         in_parts = self.manifest.format > 1
         with failing_together(ValueError, f"Could not read the checkpoint {self.path}"):

@@ -45,8 +45,8 @@ class Accumulation:
         seen: jax.Array | int = self._count
         denominator: jax.Array | int = self._count * self._replicas
         if own is not None and everyones is not None:
-            counted = jnp.float32(everyones.amount.sum())
-            seen, denominator = jnp.float32(own.divisor.sum(-1)), jnp.where(counted > 0, counted, 1)
+            counted = everyones.amount.astype(float).sum()
+            seen, denominator = own.divisor.astype(float).sum(-1), jnp.where(counted > 0, counted, 1)
         return final_factor(self._reduction, seen=seen, denominator=denominator, count=self._count)
 
     def sharing_factor(self, device: int, position: int) -> int:

@@ -26,7 +26,9 @@ def _aligned_copy(array: jax.Array | np.ndarray) -> np.ndarray:
 
 def whole_batch(batch: Rows, devices: np.ndarray, micro_batches: int) -> list[np.ndarray]:
     """The rows as training sees them, although each process may have been given only its own replicas'."""
-    foreign = np.array([device.process_index != jax.process_index() for device in devices[:, 0]])
+    foreign = np.array(
+        [device.process_index != jax.process_index() for device in devices.reshape(len(devices), -1)[:, 0]]
+    )
     copies = [np.array(leaf, order="C") for leaf in batch]
     for copy in copies:
         copy[np.repeat(np.resize(foreign, micro_batches), len(copy) // micro_batches)] = 0

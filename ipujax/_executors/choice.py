@@ -20,5 +20,6 @@ def require_suitable(executor: str, outline: StateOutline) -> None:
     if executor == "mpmd" and outline.searches_line:
         raise ValueError(
             "This optimizer searches along a line, so it runs the whole pipeline again from inside its own compiled "
-            "loop. That cannot be done when each device has its own programs. Use executor='spmd' or 'auto'."
+            "loop. That cannot be done when each device has its own programs. Use executor='spmd' or 'auto', "
+            "and no stage mesh."
         )

@@ -14,17 +14,10 @@ from ipujax._state.store import Storage
 from ipujax._state.train_state import TrainState
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._simulation import Costs, Span
+from ipujax.schedules._tasks import Phase
 
 Rows = Sequence[np.ndarray | jax.Array]  # the leaves of one batch
 State = TrainState[jax.Array]
-
-
-class Spread(NamedTuple):
-    """The options of a `Layout` that say how the state is spread over devices."""
-
-    replicas: int
-    shard_optimizer_state: bool
-    offload: Sequence[str]
 
 
 class CompiledMemory(NamedTuple):
@@ -52,6 +45,10 @@ class Pacing(Protocol):
 
     @property
     def schedule(self) -> Schedule: ...
+
+    @property
+    def fused(self) -> Sequence[Phase]:
+        """The phases that run as one job, so that nothing waits between them."""
 
     @property
     def recomputed(self) -> Collection[int]:
@@ -106,7 +103,7 @@ class Executor(Protocol):
 
     @property
     def devices(self) -> np.ndarray:
-        """The JAX devices, by replica and by their number within it."""
+        """The JAX devices, by replica, by their number within it, and by the axes of any stage mesh."""
 
     @property
     def fuses_updates(self) -> bool:

@@ -36,7 +36,8 @@ def find_fault(
     """The first fault of a trapped kind that reaches the loss, a gradient or the new state."""
     watcher, traced = Watcher(rule.precision.traps), program.traced
     _, clocks = program.advance_clocks(state.variables, rule.micro_batches)
-    running = [dict(enumerate(state.variables)) for _ in range(replicas)]
+    running = [dict(enumerate(traced.banding.state.cut(state.variables))) for _ in range(replicas)]
+    weights, frozen = traced.banding.weights.cut(state.weights), traced.banding.frozen.cut(state.frozen)
     phases = sorted(program.phases, key=lambda p: (0, p.stage) if p.kind is Kind.FORWARD else (1, -p.stage))
 
     def fetch(m: int, source: Input) -> jax.Array:
@@ -44,7 +45,7 @@ def find_fault(
         if role is Role.BATCH:
             return batch[position].reshape(rule.micro_batches, -1, *batch[position].shape[1:])[m]
         if role in (Role.WEIGHT, Role.FROZEN):
-            return (state.weights if role is Role.WEIGHT else state.frozen)[position]
+            return (weights if role is Role.WEIGHT else frozen)[position]
         if role is Role.LOSS_SCALE:
             return rule.scale_of(state)
         return clocks[position][m] if role is Role.CLOCK else running[m % replicas][position]
@@ -56,7 +57,7 @@ def find_fault(
             watcher.place = f"stage {phase.stage}, {'forward' if forward else 'backward'} pass of micro-batch {m}"
             watcher.run([equation], values)
 
-    terms: Terms = [[] for _ in state.weights]
+    terms: Terms = [[] for _ in weights]
     losses = []
     for m in range(rule.micro_batches):
         links: dict[Link, Sequence[jax.Array]] = {}
@@ -80,9 +81,9 @@ def find_fault(
         count: jax.Array | int = 1 if rule.reduction == "sum" else rule.micro_batches
         if counts["loss"] is not None:
             count = nonzero(counts["loss"])
-        zeros = widen(jax.tree.map(jnp.zeros_like, state.weights))
+        zeros = widen(jax.tree.map(jnp.zeros_like, traced.shapes.weights))
         totals = [sum((widen(g) * (w / count) for g, w in own), zero) for own, zero in zip(terms, zeros, strict=True)]
-        gradients = rule.true_gradients(state, totals)
+        gradients = rule.true_gradients(state, traced.banding.weights.join(totals))
         # A replay follows a line search's direction, but does not search along it.
         return gradients, rule.descend(state, gradients, figures["loss"], objective=lambda _: figures["loss"])
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive, Var, primitives
 
 from ipujax._graph.equations import (
-    PRODUCTS,
     FlatJaxpr,
     bind,
     flatten,
+    is_product,
     needed_for,
     nested,
     read,
@@ -23,7 +23,7 @@ from ipujax._graph.equations import (
 )
 
 _DECOMPOSITIONS = [value for value in vars(jax.lax.linalg).values() if isinstance(value, Primitive)]
-_COSTLY = {*PRODUCTS, *_DECOMPOSITIONS, primitives.sort_p}
+_COSTLY = {*_DECOMPOSITIONS, primitives.sort_p}
 
 
 def place_beside_operands(equations: list[JaxprEqn], inputs: Mapping[Var, int]) -> list[int | None]:
@@ -58,7 +58,7 @@ def without_branches(flat: FlatJaxpr) -> FlatJaxpr:
                 for number, branch in enumerate(equation.params["branches"])
             ]
             return [jax.lax.select_n(index, *choices) for choices in zip(*results, strict=True)]
-        if chosen is None or not (equation.primitive in _COSTLY or any(nested(equation))):
+        if chosen is None or not (is_product(equation) or equation.primitive in _COSTLY or any(nested(equation))):
             return bind(equation, arguments)
         shapes = list(map(shape_of, equation.outvars))
         return jax.lax.cond(chosen, lambda: list(bind(equation, arguments)), lambda: list(map(jnp.zeros_like, shapes)))

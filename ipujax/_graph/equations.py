@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -19,12 +22,14 @@ Parameters = dict[str, Any]  # an equation's, which differ for every primitive
 Rule = Callable[[JaxprEqn, list[jax.Array]], Sequence[jax.Array]]  # computes an equation from its operands
 T = TypeVar("T")
 
-PRODUCTS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
+PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")  # by name, as JAX exports only two
 VIEWS = (primitives.reshape_p, primitives.transpose_p, primitives.broadcast_in_dim_p, primitives.squeeze_p)
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 # Custom derivatives can be opened only once nothing will be differentiated any more.
 _CALLS = {primitives.jit_p: "jaxpr", primitives.closed_call_p: "call_jaxpr"}
 _CUSTOM_CALLS = {primitives.custom_jvp_call_p: "call_jaxpr", primitives.custom_vjp_call_p: "call_jaxpr"}
+# Stands in for the effect that `rng_uniform` does not declare, although it gives new numbers whenever it is repeated.
+_DRAWS = frozenset(["draws"])
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,31 @@ def flatten(jaxpr: Jaxpr | ClosedJaxpr, *, final: bool) -> FlatJaxpr:
         return [renamed[atom] if isinstance(atom, Var) else atom for atom in body.outvars]
 
     inputs = [Var(var.aval) for var in _body(jaxpr).invars]
-    return FlatJaxpr(inputs, inline(jaxpr, inputs, None), equations, constants)
+    outputs = inline(jaxpr, inputs, None)
+    return FlatJaxpr(inputs, outputs, list(map(_with_hidden_effects, equations)), constants)
+
+
+def _with_hidden_effects(equation: JaxprEqn) -> JaxprEqn:
+    draws = any(inner.primitive is primitives.rng_uniform_p for inner in at_any_depth([equation]))
+    return equation.replace(effects=equation.effects or _DRAWS) if draws else equation  # type: ignore[arg-type]
+
+
+def inlined(
+    function: Callable[..., jax.Array], operands: Sequence[Atom], like: JaxprEqn | None
+) -> tuple[list[JaxprEqn], Atom]:
+    """The equations that apply `function` to `operands`, with the source line of `like`, and their result."""
+    flat = trace(lambda *arrays: [function(*arrays)], [shape_of(atom, keep_weak_type=True) for atom in operands])
+    given = dict(zip(flat.inputs, operands, strict=True))
+
+    def renamed(atom: Atom) -> Atom:
+        return given.get(atom, atom) if isinstance(atom, Var) else atom
+
+    def moved(equation: JaxprEqn) -> JaxprEqn:
+        outer = (like or equation).source_info
+        source = outer.replace(name_stack=outer.name_stack + equation.source_info.name_stack)
+        return equation.replace(invars=list(map(renamed, equation.invars)), source_info=source)
+
+    return list(map(moved, flat.equations)), renamed(flat.outputs[0])
 
 
 def _has_marks(equation: JaxprEqn) -> bool:
@@ -118,8 +147,10 @@ def _body(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
 def bind(equation: JaxprEqn, arguments: Sequence[jax.Array], **changed: object) -> list[jax.Array]:
     """Applies an equation's operation to new arguments."""
     parameters = equation.primitive.get_bind_params({**equation.params, **changed})
+    if equation.primitive in _CUSTOM_CALLS:  # a rule may index a constant, which NumPy cannot do with a traced number
+        arguments = [jnp.asarray(x) if np.ndim(x) else x for x in arguments]
     mesh = jax.sharding.get_abstract_mesh()  # the equation's own context would hide a shard_map
-    with equation.ctx.manager, jax.sharding.use_abstract_mesh(mesh):
+    with equation.ctx.manager, nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
         outputs = equation.primitive.bind(*arguments, **parameters)
     return list(outputs) if equation.primitive.multiple_results else [outputs]
 
@@ -167,6 +198,19 @@ def shape_of(atom: Atom, keep_weak_type: bool = False) -> jax.ShapeDtypeStruct:
 
 def is_key(value: object) -> bool:
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def is_ref(atom: Atom) -> TypeGuard[Var]:
+    return isinstance(atom.aval, jax.ref.AbstractRef)
+
+
+def is_product(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in PRODUCTS
+
+
+def reduces_to_scalar(equation: JaxprEqn) -> bool:
+    inputs, outputs = ([shape_of(atom).size for atom in atoms] for atoms in (equation.invars, equation.outvars))
+    return outputs == [1] and max(inputs, default=0) > 1
 
 
 def bytes_of(shapes: Iterable[jax.ShapeDtypeStruct]) -> int:

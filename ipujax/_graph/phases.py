@@ -4,7 +4,7 @@ Each stage's forward and backward passes are traced together, once. Its phases a
 program, so stashing, recomputing and splitting the backward pass only move the lines between them.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -16,7 +16,6 @@ from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from ipujax._graph.cut import Stage, carrying_gradient, cut
 from ipujax._graph.equations import (
-    PRODUCTS,
     VIEWS,
     Atom,
     FlatJaxpr,
@@ -25,15 +24,13 @@ from ipujax._graph.equations import (
     free_variables,
     is_named,
     needed_for,
-    nested,
     read,
     run,
     shape_of,
     trace,
-    variables,
 )
+from ipujax._graph.meshes import without_meshes
 from ipujax._graph.placement import Placement
-from ipujax._graph.streaming import rearrangements, runs_in_segments
 from ipujax._graph.traced import Input, Role, Traced, Weighting
 from ipujax.schedules._tasks import Kind, Link, Phase
 
@@ -41,9 +38,6 @@ Leaf = TypeVar("Leaf")
 
 _TURN = "ipujax_turn"
 _SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
-# Elementwise work that takes less time to repeat than its result takes to store and load. Comparisons are left out:
-# a rebuilt value may be rounded differently, and then no longer equals the maximum that was stashed.
-_ARITHMETIC = {"add", "sub", "mul", "div", "neg", "integer_pow", "square", "max", "min", "select_n"}
 
 
 class PhaseOutputs(NamedTuple, Generic[Leaf]):
@@ -129,15 +123,14 @@ class Differentiated:
     checkpointed: bool = False
 
 
-def differentiate(
-    traced: Traced, placement: Placement, rewrite: Callable[[FlatJaxpr], FlatJaxpr] | None
-) -> list[Differentiated]:
+def differentiate(placement: Placement, rewrite: Callable[[FlatJaxpr], FlatJaxpr] | None) -> list[Differentiated]:
     """Every stage's passes. `rewrite` sees both together, so it needs no derivative rules.
 
     With no `rewrite` the passes are only to be measured. Stages that are alike then share one trace, and so its
     constants and source lines.
     """
     traces: dict[Hashable, FlatJaxpr] = {}
+    traced = placement.traced
     smooth = carrying_gradient(traced, placement) if traced.training else set()
     seeded = [traced.result_count] if traced.training else []  # the outputs that a gradient comes back for
     passes = []
@@ -163,7 +156,9 @@ def _trace_stage(
     direct = [var for var in free if var in traced.inputs and var not in received]
     primals = [*stage.received, *direct]
     varied = [var for var in primals if var in smooth] if seeded else []
-    incoming = [_SCALAR] if last else [shape_of(stage.sent[i]) for i in seeded] + [_SCALAR] * traced.weighted
+    _, _, counted = traced.name_outputs(traced.jaxpr.outputs)
+    incoming = [_SCALAR] if last else [shape_of(stage.sent[i]) for i in seeded]
+    incoming += [shape_of(counted.divisor)] if counted and not last else []
 
     def both_passes(*arguments: jax.Array) -> list[jax.Array]:
         values = traced.jaxpr.constants | dict(zip(primals, arguments, strict=False))
@@ -184,7 +179,7 @@ def _trace_stage(
         form = form_of(primals, stage.equations, [*stage.outputs, *varied]), len(varied), tuple(seeded), tuple(shapes)
         flat = traces[form] = traces.get(form) or trace(both_passes, shapes, final=True)
     else:
-        flat = rewrite(trace(both_passes, shapes, final=True))
+        flat = rewrite(without_meshes(trace(both_passes, shapes, final=True)))
     renamed = dict(zip(primals, flat.inputs, strict=False))
     inputs = {renamed[var]: traced.inputs[var] for var in direct}
     sent, rest = flat.outputs[: len(stage.sent)], flat.outputs[len(stage.sent) :]
@@ -239,111 +234,3 @@ def _constant_zeros(equations: list[JaxprEqn]) -> set[Var]:
 
 def _is_zero(atom: Atom, zeros: set[Var]) -> bool:
     return not np.any(atom.val) if isinstance(atom, Literal) else atom in zeros
-
-
-def slice_phases(
-    passes: Sequence[Differentiated], recomputed: Collection[int], split_backward: bool
-) -> dict[Phase, PhaseCode]:
-    codes = {}
-    for index, both in enumerate(passes):
-        forward, backward, late = (Phase(kind, index) for kind in Kind)
-        codes[forward] = both.forward
-        if both.backward is not None:
-            recompute = index in recomputed and not both.checkpointed
-            codes[forward], codes[backward] = _join(both.forward, both.backward, Link(forward, backward), recompute)
-            if split_backward:
-                codes[backward], codes[late] = _join(*_split(codes[backward]), Link(backward, late), recompute=False)
-    return {phase: _tidy(code) for phase, code in codes.items()}
-
-
-def _join(early: PhaseCode, late: PhaseCode, link: Link, recompute: bool) -> tuple[PhaseCode, PhaseCode]:
-    """Lets `late` rebuild what is cheap, or with `recompute` all it can, and stashes the rest."""
-    # Running state will have moved on by then; every other input can be read again.
-    inputs = {var: source for var, source in late.inputs.items() if source.role is not Role.RUNNING}
-    steady = {*early.constants, *(v for v, s in inputs.items() if s.role not in (Role.BATCH, Role.CLOCK))}
-    of_batch = set(map(id, rearrangements(early.equations, (v for v, s in inputs.items() if s.role is Role.BATCH))))
-    repeatable = []
-    for equation in early.equations:
-        if equation.effects or runs_in_segments(equation):  # such a scan rebuilds itself already
-            continue
-        if steady.issuperset(variables(equation.invars)) and (
-            link.source.kind is Kind.FORWARD or not _is_heavy(equation)
-        ):
-            steady.update(equation.outvars)
-        elif not (recompute or _is_view(equation) or id(equation) in of_batch):
-            continue
-        repeatable.append(equation)
-    own = needed_for(late.equations, late.outputs, effects=True)
-    wanted = free_variables(own, late.outputs)
-    known = {*inputs, *late.constants, *(var for loaded in late.loads.values() for var in loaded)}
-    at_hand = {*known, *steady, *free_variables(needed_for(repeatable, wanted) + own, late.outputs)}
-    equations = needed_for(_with_arithmetic(early.equations, repeatable, at_hand), wanted) + own
-    stash = [var for var in free_variables(equations, late.outputs) if var not in known]
-    return (
-        replace(early, stores={**early.stores, link: stash}),
-        replace(late, equations=equations, inputs=inputs, loads={**late.loads, link: stash}),
-    )
-
-
-def _with_arithmetic(equations: list[JaxprEqn], repeated: list[JaxprEqn], at_hand: set[Var]) -> list[JaxprEqn]:
-    """Adds the arithmetic whose operands are at hand anyway, so the stash can only shrink. A GELU's goes by half."""
-    chosen, at_hand = set(map(id, repeated)), set(at_hand)
-    for equation in equations:
-        cheap = id(equation) in chosen or equation.primitive.name in _ARITHMETIC
-        if cheap and at_hand.issuperset(variables(equation.invars)):
-            chosen.add(id(equation))
-            at_hand.update(equation.outvars)
-    return [equation for equation in equations if id(equation) in chosen]
-
-
-def _is_view(equation: JaxprEqn) -> bool:
-    """Whether the result is as well kept in the form of the operand, which is never larger."""
-    if equation.primitive is primitives.convert_element_type_p:
-        return shape_of(equation.invars[0]).dtype.itemsize <= shape_of(equation.outvars[0]).dtype.itemsize
-    return equation.primitive in VIEWS
-
-
-def _is_heavy(equation: JaxprEqn) -> bool:
-    return equation.primitive in PRODUCTS or any(nested(equation))
-
-
-def _split(backward: PhaseCode) -> tuple[PhaseCode, PhaseCode]:
-    """Holds back the products that feed nothing but a weight's gradient. Loops and remats stay whole."""
-    urgent = [atom for atoms in backward.stores.values() for atom in atoms]
-    for equation in backward.equations:
-        if _is_heavy(equation):
-            urgent += equation.invars if equation.primitive in PRODUCTS else equation.outvars
-    now = set(map(id, needed_for(backward.equations, urgent, effects=True)))
-    waiting = [equation for equation in backward.equations if id(equation) not in now]
-    deferred = {var for equation in waiting if equation.primitive in PRODUCTS for var in equation.outvars}
-    for equation in waiting:
-        if not deferred.isdisjoint(variables(equation.invars)):
-            deferred.update(equation.outvars)
-    late: dict[int, Atom] = {
-        i: atom for i, atom in backward.gradients.items() if isinstance(atom, Var) and atom in deferred
-    }
-    return (
-        replace(
-            backward,
-            equations=[e for e in backward.equations if deferred.isdisjoint(e.outvars)],
-            gradients={i: atom for i, atom in backward.gradients.items() if i not in late},
-        ),
-        replace(
-            backward,
-            equations=[e for e in waiting if not deferred.isdisjoint(e.outvars)],
-            loads={},
-            stores={},
-            gradients=late,
-        ),
-    )
-
-
-def _tidy(code: PhaseCode) -> PhaseCode:
-    equations = needed_for(code.equations, code.outputs, effects=True)
-    used = set(free_variables(equations, code.outputs))
-    return replace(
-        code,
-        equations=equations,
-        constants={var: value for var, value in code.constants.items() if var in used},
-        inputs={var: source for var, source in code.inputs.items() if var in used},
-    )

@@ -5,10 +5,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._graph.equations import descendants, is_named, needed_for, nested, shape_of, variables
+from ipujax._graph.equations import (
+    at_any_depth,
+    descendants,
+    is_named,
+    needed_for,
+    nested,
+    reduces_to_scalar,
+    variables,
+)
 from ipujax._graph.source import source_line
+from ipujax._graph.stacks import find_bands, with_bands
 from ipujax._graph.traced import Role, Traced
 from ipujax._marks import CHECKPOINT, STAGE_ENTRY, STAGE_SCOPE
 
@@ -18,10 +27,12 @@ _SCOPE = re.compile(rf"{STAGE_SCOPE}(\d+)")
 @dataclass(frozen=True)
 class Placement:
     """Attributes:
+    traced: The program that was placed, with its scans and stacked arrays cut.
     equations: Those that matter, in order.
     stages: Each one's stage. None floats: it runs in every stage that uses its result.
     """
 
+    traced: Traced
     equations: list[JaxprEqn]
     stages: list[int | None]
     count: int
@@ -50,14 +61,15 @@ def place_by_marks(traced: Traced) -> Placement:
     before: dict[int, int] = {}
     current = 0
     for equation in traced.jaxpr.equations:
-        _refuse_nested(equation, STAGE_ENTRY, "ipujax.stage", "write the layers as a Python loop")
+        if traced.training:  # a decoding loop calls the whole model, and runs in one stage
+            _refuse_nested(equation, STAGE_ENTRY, "ipujax.stage", "cut a scan with Layout(split=...)")
         found = _SCOPE.findall(str(equation.source_info.name_stack))
         current = int(found[-1]) if found else current
         marks[id(equation)], before[id(equation)] = current if found else None, current
     equations, floats = live_equations(traced)
     hidden = _bookkeeping(traced, equations)
     binding = [None if index in hidden else marks[id(equation)] for index, equation in enumerate(equations)]
-    stages = _resolve(equations, floats, binding, [before[id(equation)] for equation in equations])
+    stages = _resolve(equations, floats, binding, [before[id(e)] for e in equations], strict=traced.training)
     present = {stage for stage in [*marks.values(), *stages] if stage is not None} or {0}
     missing = sorted(set(range(max(present))) - present)
     if missing and traced.training:
@@ -70,10 +82,18 @@ def place_by_marks(traced: Traced) -> Placement:
 
 def settle(traced: Traced, equations: list[JaxprEqn], stages: Sequence[int | None], count: int) -> Placement:
     """Moves the operations that are better done elsewhere than where they were written."""
+    if bands := find_bands(traced, equations, stages):
+        before = dict(zip(map(id, equations), stages, strict=True))
+        traced, sources = with_bands(traced, bands)
+        equations, floats = live_equations(traced)
+        stages = [
+            None if own else before.get(id(sources.get(id(equation))), count - 1)
+            for equation, own in zip(equations, floats, strict=True)
+        ]
     stages = list(stages)
-    _anchor_penalties(traced, equations, stages)
+    _anchor_work_on_weights(traced, equations, stages, count)
     _delay_bookkeeping(traced, equations, stages)
-    return Placement(equations, stages, count)
+    return Placement(traced, equations, stages, count)
 
 
 def _refuse_nested(equation: JaxprEqn, name: str, mark: str, remedy: str) -> None:
@@ -96,9 +116,12 @@ def _readers(equations: list[JaxprEqn]) -> list[list[int]]:
 
 
 def _resolve(
-    equations: list[JaxprEqn], floats: list[bool], marks: list[int | None], before: list[int]
+    equations: list[JaxprEqn], floats: list[bool], marks: list[int | None], before: list[int], strict: bool
 ) -> list[int | None]:
-    """Marked equations keep their stage. Others take the one before, as far as their data allows."""
+    """Marked equations keep their stage. Others take the one before, as far as their data allows.
+
+    Unless it is `strict`, a value that would flow to an earlier stage takes its readers along to its own.
+    """
     readers = _readers(equations)
     latest = [max(before, default=0)] * len(equations)
     for index in reversed(range(len(equations))):
@@ -114,7 +137,7 @@ def _resolve(
         sources = [made_in[var] for var in variables(equation.invars) if var in made_in]
         earliest, maker = max(sources, key=lambda source: source[0], default=(0, equation))
         mark = marks[index]
-        if mark is not None and earliest > mark:
+        if strict and mark is not None and earliest > mark:
             raise ValueError(
                 f"A value flows to an earlier stage: stage {earliest} makes it at {source_line(maker)}, and "
                 f"stage {mark} uses it at {source_line(equation)}. Number the stages in the order the data "
@@ -126,9 +149,14 @@ def _resolve(
     return stages
 
 
-def _anchor_penalties(traced: Traced, equations: list[JaxprEqn], stages: list[int | None]) -> None:
-    """Reduces a weight to a scalar where the weight already is, so an L2 term does not fetch them all."""
+def _anchor_work_on_weights(traced: Traced, equations: list[JaxprEqn], stages: list[int | None], count: int) -> None:
+    """Gives a stage to the floating work that must not be repeated, and to all that follows from it.
+
+    A weight is reduced to a scalar where it already is, so that an L2 term does not fetch them all. A custom VJP runs
+    in the first stage that needs it, since its rule may be no linear one, and so must see the sum of all gradients.
+    """
     weights_of = {var: {var} for var in traced.with_role(Role.WEIGHT, Role.FROZEN)}
+    trained = descendants(equations, traced.with_role(Role.WEIGHT) if traced.training else ())
     homes: dict[Var, set[int]] = defaultdict(set)
     penalties = {}
     for index, (equation, stage) in enumerate(zip(equations, stages, strict=True)):
@@ -140,22 +168,25 @@ def _anchor_penalties(traced: Traced, equations: list[JaxprEqn], stages: list[in
             penalties[index] = weights
         else:
             weights_of |= dict.fromkeys(equation.outvars, weights)
-    readers = _readers(equations)
-    first_use = [float("inf")] * len(equations)
+
+    readers, first_use, anchored = _readers(equations), [count - 1] * len(equations), set()
     for index in reversed(range(len(equations))):
-        stage = stages[index]
-        if stage is None:
-            first_use[index] = min((first_use[reader] for reader in readers[index]), default=float("inf"))
-            shared = set.intersection(*(homes[w] for w in penalties[index])) if index in penalties else set()
-            if shared and min(shared) <= first_use[index]:
-                stage = stages[index] = min(shared)
-        if stage is not None:
-            first_use[index] = stage
+        stage, equation = stages[index], equations[index]
+        first_use[index] = min((first_use[r] for r in readers[index]), default=count - 1) if stage is None else stage
+        shared = set.intersection(*(homes[weight] for weight in penalties[index])) if index in penalties else set()
+        if shared and min(shared) <= first_use[index]:
+            first_use[index] = min(shared)
+            anchored.add(index)
+        elif stage is None and not trained.isdisjoint(equation.outvars) and _has_custom_vjp(equation):
+            anchored.add(index)
+    for index in range(len(equations)):
+        if index in anchored and stages[index] is None:
+            stages[index] = first_use[index]
+            anchored.update(readers[index])
 
 
-def reduces_to_scalar(equation: JaxprEqn) -> bool:
-    inputs, outputs = ([shape_of(atom).size for atom in atoms] for atoms in (equation.invars, equation.outvars))
-    return outputs == [1] and max(inputs) > 1
+def _has_custom_vjp(equation: JaxprEqn) -> bool:
+    return any(inner.primitive is primitives.custom_vjp_call_p for inner in at_any_depth([equation]))
 
 
 def _bookkeeping(traced: Traced, equations: list[JaxprEqn]) -> set[int]:

@@ -2,52 +2,110 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
-from jax.extend.core import Var, primitives
+from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._graph.equations import shape_of, variables
-from ipujax._graph.placement import Placement, live_equations, reduces_to_scalar, settle
+from ipujax._graph.bands import Window
+from ipujax._graph.equations import reduces_to_scalar, scan_operands, shape_of, variables
+from ipujax._graph.placement import Placement, live_equations, settle
+from ipujax._graph.scans import cut_scan, window_of_steps
+from ipujax._graph.stacks import windows_behind
 from ipujax._graph.traced import Role, Traced, is_under
 
 
-class Splitter:
-    """A cut is the index of the equation that begins a stage.
+class Cut(NamedTuple):
+    """Where a stage begins: at an equation or, if that scans over stacked layers, at one of its steps."""
 
-    Attributes:
-        reads: The names of the weights that each equation reads, for those that read any.
+    equation: int
+    step: int = 0
+
+
+class Use(NamedTuple):
+    """A weight that is read, with the layer's number if it is one layer of a stack."""
+
+    name: str
+    layer: int | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        """Ways to name it in `split`, the likeliest first."""
+        parts = self.name.split("/")
+        if self.layer is None:
+            return ["/".join(parts[:-1]) or self.name, self.name]
+        return [f"{'/'.join(parts[:length])}/{self.layer}" for length in range(1, len(parts) + 1)]
+
+
+class Splitter:
+    """Attributes:
+    reads: The weights that are read at each place, for the places that read any, in order.
     """
 
     def __init__(self, traced: Traced, aliases: dict[str, set[str]]) -> None:
         self.traced, self.aliases = traced, aliases
-        self.equations, self.floats = live_equations(traced)
-        names = {var: traced.names.weights[i] for var, i in traced.with_role(Role.WEIGHT).items()}
-        names |= {var: traced.names.frozen[i] for var, i in traced.with_role(Role.FROZEN).items()}
-        self._dimensions = {name: shape_of(var).ndim for var, name in names.items()}
-        made_of: dict[Var, list[str]] = {var: [name] for var, name in names.items()}
-        self.reads: dict[int, list[str]] = {}
+        self.equations, floats = live_equations(traced)
+        self._names = {var: traced.names.weights[i] for var, i in traced.with_role(Role.WEIGHT).items()}
+        self._names |= {var: traced.names.frozen[i] for var, i in traced.with_role(Role.FROZEN).items()}
+        self._dimensions = {name: shape_of(var).ndim for var, name in self._names.items()}
+        self._makers: dict[Var, JaxprEqn] = {}  # of the values that are computed from weights alone
+        self._uses: dict[tuple[Var, Window | None], list[Use]] = {}
+        self.reads: dict[Cut, list[Use]] = {}
         for index, equation in enumerate(self.equations):
-            weights = list(dict.fromkeys(n for var in variables(equation.invars) for n in made_of.get(var, ())))
-            if not self.floats[index]:
-                self.reads |= {index: weights} if weights else {}
+            if not floats[index]:
+                self.reads |= {Cut(index, step): own for step, own in enumerate(self._uses_by_step(equation)) if own}
             elif not reduces_to_scalar(equation):
-                made_of |= dict.fromkeys(equation.outvars, weights)
+                self._makers |= dict.fromkeys(equation.outvars, equation)
+                for var in equation.outvars:  # now, so that a long chain of them needs no deep recursion
+                    self._uses_of(var, None)
 
-    def place(self, cuts: Sequence[int], count: int) -> Placement:
-        stages = [None if floats else bisect_right(cuts, i) for i, floats in enumerate(self.floats)]
-        return settle(self.traced, self.equations, stages, count)
+    def _uses_of(self, var: Var, window: Window | None) -> list[Use]:
+        if var in self._names:
+            return [Use(self._names[var], window.start if window and window.stop == window.start + 1 else None)]
+        if var in self._makers and (var, window) not in self._uses:
+            behind = windows_behind(self._makers[var], var, window)
+            self._uses[var, window] = list(dict.fromkeys(use for source in behind for use in self._uses_of(*source)))
+        return self._uses.get((var, window), [])
 
-    def layer_starts(self) -> list[int]:
+    def _uses_by_step(self, equation: JaxprEqn) -> list[list[Use]]:
+        """One list, unless the equation scans over stacked layers."""
+        whole = list(dict.fromkeys(use for var in variables(equation.invars) for use in self._uses_of(var, None)))
+        if equation.primitive is not primitives.scan_p:
+            return [whole]
+        stacked = [var for var in variables(scan_operands(equation, equation.invars)[2]) if self._uses_of(var, None)]
+        windows = [
+            window_of_steps(equation, step, step + 1) for step in range(equation.params["length"] * bool(stacked))
+        ]
+        steps = [[use for var in stacked for use in self._uses_of(var, window)] for window in windows]
+        if not steps or any(use.layer is None for use in steps[0]):
+            return [whole]
+        layered = {use.name for use in steps[0]}
+        return [[*steps[0], *(use for use in whole if use.name not in layered)], *steps[1:]]
+
+    def place(self, cuts: Sequence[Cut], count: int) -> Placement:
+        equations, stage_of = [], dict[int, int]()
+        for index, equation in enumerate(self.equations):
+            steps = sorted({cut.step for cut in cuts if cut.equation == index and cut.step})
+            for step, part in zip([0, *steps], cut_scan(equation, steps) if steps else [[equation]], strict=True):
+                equations += part
+                stage_of |= dict.fromkeys(map(id, part), bisect_right(cuts, Cut(index, step)))
+        traced = replace(self.traced, jaxpr=replace(self.traced.jaxpr, equations=equations))
+        live, floats = live_equations(traced)
+        stages = [None if own else stage_of[id(equation)] for equation, own in zip(live, floats, strict=True)]
+        return settle(traced, live, stages, count)
+
+    def layer_starts(self) -> list[Cut]:
         """Where a cut makes sense: before each use of a weight, but never between a layer and its bias."""
-        starts: list[int] = []
+        starts: list[Cut] = []
         layer = None
-        for index, names in self.reads.items():
-            parent = names[0].rpartition("/")[0]
-            if not (parent and parent == layer and self._dimensions[names[0]] < 2):
-                starts.append(index)
+        for cut, (first, *_) in self.reads.items():
+            parent, stacked = first._replace(name=first.name.rpartition("/")[0]), first.layer is not None
+            if not (parent.name and parent == layer and self._dimensions[first.name] - stacked < 2):
+                starts.append(cut)
             layer = parent
         spans = self._state_spans()
-        return [start for start in starts[1:] if not any(first < start <= last for first, last in spans)]
+        return [cut for cut in starts[1:] if not any(first < cut.equation <= last for first, last in spans)]
 
     def _state_spans(self) -> list[tuple[int, int]]:
         """From the first read of each running state to its write, which must share a stage."""
@@ -59,30 +117,46 @@ class Splitter:
         pairs = [(var, self.traced.writes[i]) for var, i in self.traced.with_role(Role.RUNNING).items()]
         return [(first[old], made[new]) for old, new in pairs if old in first and isinstance(new, Var) and new in made]
 
-    def cuts_at(self, paths: Sequence[str]) -> list[int]:
-        cuts: list[int] = []
+    def cuts_at(self, paths: Sequence[str]) -> list[Cut]:
+        cuts: list[Cut] = []
         for path in paths:
-            later = [index for index in self.reads if index >= (cuts[-1] if cuts else 0)]
-            runs = [list(run) for hit, run in groupby(later, lambda i: self._reads_under(i, path)) if hit]  # noqa: B023
+            later = [cut for cut in self.reads if not cuts or cut >= cuts[-1]]
+            runs = [list(run) for hit, run in groupby(later, lambda c: self._reads_under(c, path)) if hit]  # noqa: B023
             if len(runs) > 1 and runs[0][0] == later[0]:  # a tied weight that opens the stage before, too
                 del runs[0]
-            hits = [index for run in runs for index in run if index not in cuts]
+            hits = [cut for run in runs for cut in run if cut not in cuts]
             if hits:
                 cuts.append(hits[0])
             elif self.traced.training:
                 raise ValueError(self._why_not(path, cuts))
             else:  # a prediction may skip layers; this stage is then empty
-                cuts.append(cuts[-1] if cuts else 0)
+                cuts.append(cuts[-1] if cuts else Cut(0))
         return cuts
 
-    def _reads_under(self, index: int, path: str) -> bool:
-        return any(is_under(alias, path) for name in self.reads[index] for alias in self.aliases.get(name, [name]))
+    def _reads_under(self, cut: Cut, path: str) -> bool:
+        stack, _, number = path.strip("/").rpartition("/")
+        uses = [(alias, layer) for name, layer in self.reads[cut] for alias in self.aliases.get(name, [name])]
+        # A path that names weights as it stands, such as an entry of a list, is no layer's number.
+        if stack and number.isdecimal() and not self._has_path(path):
+            return any(is_under(alias, stack) and layer == int(number) for alias, layer in uses)
+        return any(is_under(alias, path) for alias, _ in uses)
 
-    def _why_not(self, path: str, cuts: list[int]) -> str:
-        names = [alias for name in self._dimensions for alias in sorted(self.aliases.get(name, [name]))]
-        if not any(is_under(name, path) for name in names):
-            layers = list(dict.fromkeys(name.rpartition("/")[0] or name for name in names))
-            shown = ", ".join(layers[:20]) + (", ..." if len(layers) > 20 else "")
+    @property
+    def _every_name(self) -> list[str]:
+        return [alias for name in self._dimensions for alias in sorted(self.aliases.get(name, [name]))]
+
+    def _has_path(self, path: str) -> bool:
+        return any(is_under(name, path) for name in self._every_name)
+
+    def _why_not(self, path: str, cuts: list[Cut]) -> str:
+        stack, _, number = path.strip("/").rpartition("/")
+        layers = {use.layer for own in self.reads.values() for use in own if is_under(use.name, stack)} - {None}
+        if layers and number.isdecimal() and int(number) not in layers and not self._has_path(path):
+            numbers = sorted(filter(lambda layer: layer is not None, layers))  # type: ignore[type-var]
+            return f"split names {path!r}, but the layers stacked under {stack!r} are {numbers[0]} to {numbers[-1]}."
+        if not self._has_path(path) and not (layers and number.isdecimal()):
+            known = list(dict.fromkeys(name.rpartition("/")[0] or name for name in self._every_name))
+            shown = ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
             return f"split names {path!r}, but no weight has that path. The layers are {shown}.{self.stacked_remedy()}"
         where = "after the cut before it" if cuts else "that meets the data"
         return (
@@ -91,6 +165,14 @@ class Splitter:
         )
 
     def stacked_remedy(self) -> str:
-        if not any(self.equations[index].primitive is primitives.scan_p for index in self.reads):
+        loops = (primitives.scan_p, primitives.while_p, primitives.cond_p, primitives.remat_p)
+        if not any(
+            self.equations[cut.equation].primitive in loops
+            for cut in self.reads
+            if Cut(cut.equation, 1) not in self.reads
+        ):
             return ""
-        return " A scan cannot be cut: to split stacked layers, keep them in a list, or use one scan for each stage."
+        return (
+            " A scan can be cut only if each of its steps takes one layer of stacked weights. Other loops, branches "
+            "and remats run as one operation, so put a remat inside the scan, not around it."
+        )

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from ipujax._graph.bands import Banding
 from ipujax._graph.equations import (
     Atom,
     FlatJaxpr,
@@ -20,6 +21,9 @@ from ipujax._graph.equations import (
     shape_of,
     variables,
 )
+from ipujax._graph.meshes import trace_on_its_mesh, without_meshes
+from ipujax._graph.refs import without_refs
+from ipujax._graph.refusals import refuse_unsupported
 
 Leaf = TypeVar("Leaf")
 
@@ -48,6 +52,14 @@ class Arguments(NamedTuple, Generic[Leaf]):
     batch: list[Leaf]
 
 
+class Bandings(NamedTuple):
+    """Which of a model's arrays a program takes in bands."""
+
+    weights: Banding
+    frozen: Banding
+    state: Banding
+
+
 def is_under(name: str, path: str) -> bool:
     return f"{name}/".startswith(f"{path.strip('/')}/")
 
@@ -73,6 +85,7 @@ class Traced:
     """Attributes:
     jaxpr: Its outputs are the results' leaves, then any objective and weighting.
     writes: The new value of each running state, by position.
+    banding: Where a stacked array is cut, `inputs`, `shapes`, `names` and `writes` are those of its bands.
     advance: Maps the whole state to the clocks' values one micro-batch later.
     """
 
@@ -86,6 +99,7 @@ class Traced:
     writes: dict[int, Atom]
     clocks: list[int]
     advance: Callable[..., list[jax.Array]]
+    banding: Bandings
 
     @property
     def result_count(self) -> int:
@@ -114,15 +128,20 @@ class Traced:
 
 
 def trace_micro_batch(
-    function: Callable[[Arguments[jax.Array]], Outcome], shapes: Arguments[jax.ShapeDtypeStruct], names: Arguments[str]
+    function: Callable[[Arguments[jax.Array]], Outcome],
+    shapes: Arguments[jax.ShapeDtypeStruct],
+    names: Arguments[str],
+    mesh_axes: Iterable[str] = (),
 ) -> Traced:
-    jaxpr, outcome = jax.make_jaxpr(function, return_shape=True)(shapes)
+    jaxpr, outcome = trace_on_its_mesh(lambda: jax.make_jaxpr(function, return_shape=True)(shapes), mesh_axes)
+    refuse_unsupported(jaxpr.eqns)
     flat = flatten(jaxpr, final=False)
     if any(isinstance(value, jax.core.Tracer) for value in flat.constants.values()):
         raise ValueError(
             "The model or loss closes over a JAX value that was computed in a trace, such as that of the function "
             "that made the model. Keep it in an nnx.Variable, compute it with NumPy, or pass Trainer the model itself."
         )
+    flat = without_refs(flat)
     own = jax.tree.unflatten(jax.tree.structure(shapes), flat.inputs)
     made = jax.tree.unflatten(jax.tree.structure(outcome), flat.outputs)
     changed = {i: new for i, new in enumerate(made.state) if new is not own.state[i]}
@@ -136,6 +155,7 @@ def trace_micro_batch(
         inputs[var] = Input(Role.CLOCK if i in clocks else Role.RUNNING if i in writes else Role.FIXED, i)
 
     ticking, sources = prune(flat.equations, [changed[i] for i in clocks])
+    ticking = without_meshes(ticking)
 
     def advance(*state: jax.Array) -> list[jax.Array]:
         return ticking(*read(flat.constants | dict(zip(own.state, state, strict=True)), sources))
@@ -151,6 +171,7 @@ def trace_micro_batch(
         writes=writes,
         clocks=clocks,
         advance=advance,
+        banding=Bandings(*(Banding(len(arrays)) for arrays in (shapes.weights, shapes.frozen, shapes.state))),
     )
 
 

@@ -18,6 +18,11 @@ def _flops(equation: JaxprEqn) -> int:
     if primitive is primitives.dot_general_p:
         lhs, contracted = shape_of(equation.invars[0]), parameters["dimension_numbers"][0][0]
         return 2 * shape_of(equation.outvars[0]).size * prod(lhs.shape[axis] for axis in contracted)
+    if primitive.name == "ragged_dot_general":  # each element of the left operand meets one group of the right
+        numbers, rhs = parameters["ragged_dot_dimension_numbers"], shape_of(equation.invars[1]).shape
+        (_, contracted), (_, batched) = numbers.dot_dimension_numbers
+        shared = (*contracted, *batched, *numbers.rhs_group_dimensions)
+        return 2 * shape_of(equation.invars[0]).size * prod(n for axis, n in enumerate(rhs) if axis not in shared)
     if primitive is primitives.conv_general_dilated_p:
         kernel, outputs = shape_of(equation.invars[1]), parameters["dimension_numbers"].rhs_spec[0]
         taps = prod(n for axis, n in enumerate(kernel.shape) if axis != outputs)

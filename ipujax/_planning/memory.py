@@ -2,7 +2,7 @@
 
 import jax
 
-from ipujax._executors.protocol import Executor
+from ipujax._executors.protocol import CompiledMemory, Executor
 from ipujax._graph.equations import bytes_of
 from ipujax._layout import Layout, budget_bytes
 from ipujax._planning.stages import summarise_stages
@@ -34,7 +34,14 @@ def stage_needs(executor: Executor) -> list[dict[str, int]]:
 
 def measure_memory(executor: Executor, layout: Layout, updates: int = 1) -> Memory:
     counted = executor.count_buffers(updates)
-    return Memory(executor.compiled_memory(updates), counted, stage_needs(executor), budget_bytes(layout))
+    try:
+        compiled, refusal = executor.compiled_memory(updates), None
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        totals = [sum(uses.values()) for uses in counted]
+        compiled, refusal = [CompiledMemory(total, 0, 0, total) for total in totals], str(error).splitlines()[0]
+    return Memory(compiled, counted, stage_needs(executor), budget_bytes(layout), refusal)
 
 
 def fullest_count(executor: Executor, updates: int = 1) -> dict[str, int]:

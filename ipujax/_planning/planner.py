@@ -3,10 +3,10 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from ipujax._executors import make_executor, pacing_for
@@ -14,12 +14,13 @@ from ipujax._executors.choice import choose_executor
 from ipujax._executors.devices import choose_devices
 from ipujax._executors.protocol import Executor, Pacing
 from ipujax._graph.equations import FlatJaxpr, bytes_of
-from ipujax._graph.phases import Differentiated, differentiate, slice_phases
+from ipujax._graph.phases import Differentiated, differentiate
 from ipujax._graph.placement import Placement, place_by_marks
-from ipujax._graph.split import Splitter
+from ipujax._graph.slicing import slice_phases
+from ipujax._graph.split import Cut, Splitter
 from ipujax._graph.staged import StagedProgram
 from ipujax._graph.traced import Traced
-from ipujax._layout import Layout, budget_bytes, mapping_for, per_replica, spread_of
+from ipujax._layout import Layout, budget_bytes, executor_of, mapping_for, per_replica, spread_of
 from ipujax._planning.cost import flops
 from ipujax._planning.memory import bytes_needed
 from ipujax._planning.partition import summed, summed_once, trade_offs
@@ -34,7 +35,13 @@ from ipujax.schedules._lookup import make_schedule
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._tasks import Kind, Phase
 
-Cuts = tuple[int, ...]
+Cuts = tuple[Cut, ...]
+Layers = tuple[int, ...]  # those that begin the later stages
+
+
+class Passes(NamedTuple):
+    traced: Traced  # with its scans and stacked arrays cut
+    stages: list[Differentiated]
 
 
 class Planner:
@@ -50,37 +57,37 @@ class Planner:
         micro_batches: int,
         present: Storage | None = None,
     ) -> None:
-        self.traced, self.micro_batches = traced, micro_batches
-        self._outline, self._aliases, self._present = outline, aliases, present
-        self._passes: dict[tuple[Cuts, int], list[Differentiated]] = {}
+        self.traced, self.outline, self.micro_batches = traced, outline, micro_batches
+        self._aliases, self._present = aliases, present
+        self._passes: dict[tuple[Cuts, int, str], Passes] = {}
 
     @cached_property
     def splitter(self) -> Splitter:
         return Splitter(self.traced, self._aliases)
 
     @cached_property
-    def starts(self) -> list[int]:
+    def starts(self) -> list[Cut]:
         """The cut before each layer. The first layer also has whatever comes before it."""
-        return [0, *self.splitter.layer_starts()]
+        return [Cut(0), *self.splitter.layer_starts()]
 
     @cached_property
     def layers(self) -> list[StageSummary]:
         """Each layer as a stage of its own, with its backward pass split."""
         placement = self.splitter.place(self.starts[1:], len(self.starts))
-        codes = slice_phases(differentiate(self.traced, placement, rewrite=None), (), split_backward=True)
-        return summarise_stages(StagedProgram(self.traced, codes), [0] * placement.count)
+        codes = slice_phases(differentiate(placement, rewrite=None), (), split_backward=True)
+        return summarise_stages(StagedProgram(placement.traced, codes), [0] * placement.count)
 
     def pacing(self, layout: Layout, stages: int) -> Pacing:
         mapping, count = mapping_for(layout, stages), per_replica(layout, self.micro_batches)
         schedule = make_schedule(layout.schedule, mapping, count, self.traced.training)
-        executor = self._automatic_executor(schedule) if layout.executor == "auto" else layout.executor
+        executor = self._automatic_executor(schedule) if executor_of(layout) == "auto" else executor_of(layout)
         return pacing_for(executor, schedule, layout.recompute and self.traced.training)
 
     def _automatic_executor(self, schedule: Schedule) -> str:
         passes = 3 if self.traced.training else 1  # a backward pass costs two forward ones
         work = passes * schedule.micro_batches * flops(self.traced.jaxpr.equations)
         devices, tasks = len(set(schedule.mapping)), sum(map(len, schedule.orders))
-        return choose_executor(self._outline, devices, tasks, work, bytes_of(self.traced.shapes.weights))
+        return choose_executor(self.outline, devices, tasks, work, bytes_of(self.traced.shapes.weights))
 
     def build(self, layout: Layout, at_least: int = 1, budgeted: bool = True) -> Executor:
         """A forward pass gets `at_least` so many stages, so that the weights need not move for it.
@@ -93,7 +100,7 @@ class Planner:
             placement = place_by_marks(self.traced)
             if not self.traced.training:
                 placement = replace(placement, count=max(placement.count, at_least))
-            return self._assemble(layout, self._differentiate(layout, placement))
+            return self._assemble(layout, self._differentiate(placement, _platform(layout, placement.count)))
         if not isinstance(layout.split, int):
             return self.build_at(layout, tuple(self.splitter.cuts_at(layout.split)), len(layout.split) + 1)
         budget = budget_bytes(layout) if budgeted else None
@@ -117,25 +124,26 @@ class Planner:
             )
 
     def build_at(self, layout: Layout, cuts: Cuts, stages: int) -> Executor:
-        if (cuts, stages) not in self._passes:
-            self._passes[cuts, stages] = self._differentiate(layout, self.splitter.place(cuts, stages))
-        return self._assemble(layout, self._passes[cuts, stages])
+        platform = _platform(layout, stages)
+        if (key := (cuts, stages, platform)) not in self._passes:
+            self._passes[key] = self._differentiate(self.splitter.place(cuts, stages), platform)
+        return self._assemble(layout, self._passes[key])
 
-    def _differentiate(self, layout: Layout, placement: Placement) -> list[Differentiated]:
-        choose_devices(layout.replicas, max(mapping_for(layout, placement.count)) + 1)  # fail early
-        return differentiate(self.traced, placement, self._rewrite)
+    def _differentiate(self, placement: Placement, platform: str) -> Passes:
+        return Passes(placement.traced, differentiate(placement, partial(self._rewrite, platform)))
 
-    def _rewrite(self, flat: FlatJaxpr) -> FlatJaxpr:
-        flat = apply_precision(flat, self._outline.rule.precision)
-        return pin_compared_values(speed_up_for_cpu(flat) if jax.default_backend() == "cpu" else flat)
+    def _rewrite(self, platform: str, flat: FlatJaxpr) -> FlatJaxpr:
+        flat = apply_precision(flat, self.outline.rule.precision, platform)
+        return pin_compared_values(speed_up_for_cpu(flat) if platform == "cpu" else flat)
 
-    def _assemble(self, layout: Layout, passes: list[Differentiated]) -> Executor:
-        pacing = self.pacing(layout, len(passes))
-        program = StagedProgram(self.traced, slice_phases(passes, pacing.recomputed, pacing.schedule.splits_backward))
+    def _assemble(self, layout: Layout, passes: Passes) -> Executor:
+        pacing = self.pacing(layout, len(passes.stages))
+        phases = slice_phases(passes.stages, pacing.recomputed, pacing.schedule.splits_backward)
+        program = StagedProgram(passes.traced, phases)
         _check_order_of_state(program, pacing.schedule)
-        return make_executor(program, pacing, self._outline, spread_of(layout), self._present)
+        return make_executor(program, pacing, self.outline, spread_of(layout), self._present)
 
-    def choices(self, layout: Layout, stages: int) -> Iterator[Cuts]:
+    def choices(self, layout: Layout, stages: int) -> Iterator[Layers]:
         """The layers that begin the later stages: the fastest choice, then ever slower and smaller ones."""
         if stages == 1:
             return iter([()])
@@ -155,6 +163,11 @@ class Planner:
             stashed = np.array([*received, 0])[:, None] if stage in pacing.recomputed else activations
             memory.append(2 * weights + activations + depth * stashed)
         return trade_offs([summed([layer.flops for layer in layers]), weights], received, memory)
+
+
+def _platform(layout: Layout, stages: int) -> str:
+    """It refuses a layout with too few devices, before any work is spent on it."""
+    return choose_devices(spread_of(layout), max(mapping_for(layout, stages)) + 1).flat[0].platform
 
 
 def _check_order_of_state(program: StagedProgram, schedule: Schedule) -> None:

@@ -16,6 +16,7 @@ class Memory(Stacked):
         temporary_bytes: The part of its total that only a running update needs.
         device_bytes: The sum of `per_device`, which the budget is held against.
         budget: In bytes, or None.
+        refusal: What an accelerator's compiler said if it found no room. The figures are then without scratch.
     """
 
     def __init__(
@@ -24,7 +25,14 @@ class Memory(Stacked):
         counted: list[dict[str, int]],
         per_stage: list[dict[str, int]],
         budget: int | None,
+        refusal: str | None = None,
     ) -> None:
+        # A TPU's compiler can do without some of the counted buffers.
+        compiled = [
+            device._replace(peak=device.peak + short, on_device=device.on_device + short)
+            for device, uses in zip(compiled, counted, strict=True)
+            for short in [max(sum(uses.values()) - device.on_device, 0)]
+        ]
         self.device_peaks = [device.peak for device in compiled]
         self.peak_bytes = max(self.device_peaks)
         self._uses = [
@@ -34,17 +42,19 @@ class Memory(Stacked):
         fullest, self.per_device = max(zip(compiled, self._uses, strict=True), key=lambda pair: pair[0].on_device)
         self.temporary_bytes, self.device_bytes = fullest.temporary, fullest.on_device
         self.offloaded = fullest.offloaded
-        self.per_stage, self.budget = per_stage, budget
+        self.per_stage, self.budget, self.refusal = per_stage, budget, refusal
 
     @property
     def fits(self) -> bool:
-        return self.budget is None or self.device_bytes <= self.budget
+        return self.refusal is None and (self.budget is None or self.device_bytes <= self.budget)
 
     def _parts(self) -> list[Displayable]:
         alike = all(uses == self.per_device for uses in self._uses)
         whose = "each" if alike else "the fullest"
         notes = [f"Offloaded to the host: {in_bytes(self.offloaded)} for {whose} device."] if self.offloaded else []
-        if self.budget is not None:
+        if self.refusal is not None:
+            notes.append(f"It does not fit, so scratch is not known. The compiler said: {self.refusal}")
+        elif self.budget is not None:
             notes.append(f"It {'fits' if self.fits else 'does not fit'} the budget of {in_bytes(self.budget)}.")
         header, rows = self._shares() if alike else self._by_device()
         uses = list(self.per_stage[0])

@@ -1,9 +1,12 @@
 """What each stage holds, computes and sends."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ipujax._reports.display import Displayable, Stacked, Table, abbreviated, in_bytes
+
+_BAND = re.compile(r"(.*?)(\[(?::, )*\d+:\d+\])?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,9 @@ class StageSummary:
 
     @property
     def layers(self) -> list[str]:
-        return list(dict.fromkeys(name.rpartition("/")[0] or name for name in self.weights))
+        """The modules whose weights it uses. A range such as "[0:2]" follows a stack of which it has only part."""
+        parts = (_BAND.fullmatch(name) for name in self.weights)
+        return list(dict.fromkeys((part[1].rpartition("/")[0] or part[1]) + (part[2] or "") for part in parts if part))
 
     @property
     def flops(self) -> int:

@@ -4,10 +4,10 @@ import jax
 from jax.extend.core import JaxprEqn, primitives
 
 from ipujax._graph.equations import FlatJaxpr
+from ipujax._graph.walk import replace_operations
 from ipujax._rewrites.convolution import convolve
 from ipujax._rewrites.matmul import contracts_rows, multiply_rows
 from ipujax._rewrites.partials import PARTIAL_SUM_SCOPE
-from ipujax._rewrites.walk import replace_operations
 
 
 def speed_up_for_cpu(flat: FlatJaxpr) -> FlatJaxpr:

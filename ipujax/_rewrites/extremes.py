@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipujax._graph.equations import FlatJaxpr, at_any_depth, bind, variables
-from ipujax._rewrites.walk import replace_operations
+from ipujax._graph.walk import replace_operations
 
 
 def pin_compared_values(flat: FlatJaxpr) -> FlatJaxpr:

@@ -1,46 +1,90 @@
 """Rounds the operands and results of matmuls and convolutions to `Precision.compute`."""
 
+import warnings
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._graph.equations import PRODUCTS, Atom, FlatJaxpr, bind, shape_of
+from ipujax._graph.equations import Atom, FlatJaxpr, at_any_depth, bind, is_product, nested, shape_of
+from ipujax._graph.source import source_line
+from ipujax._graph.walk import is_kernel, replace_operations
 from ipujax._precision import Precision
 from ipujax._rewrites.partials import convolve_in_half, multiply_in_half
-from ipujax._rewrites.walk import replace_operations
 from ipujax.optim._rounding import keep_rounding
 
 
-def apply_precision(flat: FlatJaxpr, precision: Precision) -> FlatJaxpr:
+def apply_precision(flat: FlatJaxpr, precision: Precision, platform: str) -> FlatJaxpr:
     if precision.compute == "float32":
         return flat
-    return replace_operations(flat, _multiplies_floats, lambda: _RoundedProducts(precision))
+    for equation in at_any_depth(flat.equations):
+        _refuse_if_out_of_reach(equation, precision)
+    return replace_operations(flat, _is_rounded, lambda: _RoundedProducts(precision, platform))
+
+
+def warn_if_nothing_is_rounded(equations: Sequence[JaxprEqn], precision: Precision) -> None:
+    products = list(filter(_multiplies_floats, at_any_depth(equations)))
+    if precision.compute != "float32" and products and not any(map(_is_rounded, products)):
+        warnings.warn(
+            f"compute={precision.compute!r} has nothing to act on, as every matmul and convolution asks for the "
+            "highest precision, and keeps it. Drop precision= from the layers, or jax_default_matmul_precision.",
+            stacklevel=2,
+        )
 
 
 def _multiplies_floats(equation: JaxprEqn) -> bool:
-    return equation.primitive in PRODUCTS and all(
-        jnp.issubdtype(shape_of(atom).dtype, jnp.floating) for atom in equation.invars
-    )
+    return is_product(equation) and all(jnp.issubdtype(shape_of(x).dtype, jnp.floating) for x in equation.invars[:2])
+
+
+def _is_rounded(equation: JaxprEqn) -> bool:
+    if not _multiplies_floats(equation):
+        return False
+    asked = equation.params["precision"]
+    highest = (jax.lax.Precision.HIGHEST, jax.lax.DotAlgorithmPreset.F32_F32_F32)
+    return not any(each in highest for each in (asked if type(asked) is tuple else [asked]))
+
+
+def _refuse_if_out_of_reach(equation: JaxprEqn, precision: Precision) -> None:
+    name = equation.primitive.name
+    if is_kernel(equation):
+        for inner in filter(_is_rounded, nested(equation)):
+            if any(shape_of(atom).dtype != precision.compute for atom in inner.invars[:2]):
+                raise ValueError(
+                    f"compute={precision.compute!r} cannot round the product inside the {name} at "
+                    f"{source_line(equation)}. Cast its operands yourself, or keep it as it is with "
+                    "precision=jax.lax.Precision.HIGHEST."
+                )
+    elif name == "ragged_dot_general" and precision.partials == "float16" and _is_rounded(equation):
+        raise ValueError(
+            f"partials='float16' is not available for the ragged_dot at {source_line(equation)}. Use "
+            "partials='float32', or keep that product as it is with precision=jax.lax.Precision.HIGHEST."
+        )
 
 
 class _RoundedProducts:
-    def __init__(self, precision: Precision) -> None:
+    def __init__(self, precision: Precision, platform: str) -> None:
         self._dtype, self._half_partials = jnp.dtype(precision.compute), precision.partials == "float16"
+        # A GPU's compiler removes a round trip through float16.
+        self._pins = self._dtype == jnp.float16 and platform != "cpu"
         self._casts: dict[Var, jax.Array] = {}  # shared by both passes, so that the narrow copy is the one stashed
 
     def __call__(self, equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array:
-        lhs, rhs = map(self._narrow, equation.invars, operands)
+        lhs, rhs = map(self._narrow, equation.invars[:2], operands)
         if self._half_partials:
             is_dot = equation.primitive is primitives.dot_general_p
             product = (multiply_in_half if is_dot else convolve_in_half)(lhs, rhs, equation.params)
         else:
-            (product,) = bind(equation, [lhs, rhs], preferred_element_type=self._dtype, precision=None)
-        return keep_rounding(product.astype(shape_of(equation.outvars[0]).dtype), self._dtype)
+            (product,) = bind(equation, [lhs, rhs, *operands[2:]], preferred_element_type=self._dtype, precision=None)
+        return keep_rounding(self._pinned(product).astype(shape_of(equation.outvars[0]).dtype), self._dtype)
 
     def _narrow(self, atom: Atom, value: jax.Array) -> jax.Array:
         if isinstance(atom, Var) and atom in self._casts:
             return self._casts[atom]
-        narrow = keep_rounding(jnp.asarray(value), self._dtype).astype(self._dtype)
+        narrow = self._pinned(keep_rounding(jnp.asarray(value), self._dtype).astype(self._dtype))
         if isinstance(atom, Var):
             self._casts[atom] = narrow
         return narrow
+
+    def _pinned(self, narrow: jax.Array) -> jax.Array:
+        return jax.lax.optimization_barrier(narrow) if self._pins else narrow

@@ -1,5 +1,6 @@
 """What a trainer computes, whatever its layout."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -11,6 +12,7 @@ from ipujax._checks import one_of, whole_number
 from ipujax._graph.traced import Arguments, trace_micro_batch
 from ipujax._planning.planner import Planner
 from ipujax._precision import Precision
+from ipujax._rewrites.precision import warn_if_nothing_is_rounded
 from ipujax._running.batch import Batch
 from ipujax._running.functions import UserFunction, loss_function, prediction_function
 from ipujax._state.model import ModelStructure, makes_model, modules_in, shape_of_leaf, trace_maker
@@ -37,7 +39,7 @@ class Computation:
 
     @cached_property
     def outline(self) -> StateOutline:
-        return StateOutline(self.rule, self.shapes)
+        return StateOutline(self.rule, self.shapes, self.structure.annotations)
 
     def require_loss(self, purpose: str) -> UserFunction:
         if self.loss_fn is None:
@@ -57,6 +59,7 @@ class Computation:
         batch: Batch,
         micro_batches: int,
         training: bool,
+        mesh_axes: Iterable[str] = (),
         fn: UserFunction | None = None,
         present: Storage | None = None,
     ) -> Planner:
@@ -67,7 +70,10 @@ class Computation:
         else:
             function = prediction_function(structure, fn, batch.tree)
         arguments = Arguments(shapes.weights, shapes.frozen, shapes.variables, batch.micro_shapes(micro_batches))
-        traced = trace_micro_batch(function, arguments, Arguments(*structure.names, batch=[]))
+        weights, frozen, state = structure.names
+        names = Arguments(weights, frozen, [*state, *shapes.random._fields], batch=[])
+        traced = trace_micro_batch(function, arguments, names, mesh_axes)
+        warn_if_nothing_is_rounded(traced.jaxpr.equations, self.rule.precision)
         return Planner(traced, self.outline, structure.aliases, micro_batches, present)
 
 

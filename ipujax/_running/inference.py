@@ -11,7 +11,8 @@ from ipujax._running.functions import UserFunction
 from ipujax._running.means import Logs, Means
 from ipujax._running.runner import Runner
 from ipujax._running.sources import check_source, is_one_batch
-from ipujax._state.arrays import HeldArray, Home
+from ipujax._state.arrays import HeldArray
+from ipujax._state.banded import AnyHome, stored_at
 from ipujax._state.figures import nonzero
 from ipujax._weighted import Weighted
 from ipujax.data import Batches
@@ -51,7 +52,7 @@ def _forward(runner: Runner, batches: Iterable[Batch], fn: UserFunction | None, 
             padded = -(-count // replicas) * replicas  # spare replicas repeat a micro-batch, and are not heard
             part = batch.take(start + np.arange(padded * rows) % (count * rows))
             executor = runner.forward_executor(part, padded, fn)
-            state = store.assembled(executor.storage)
+            state = runner.state_for(executor)
             if executor.storage != storage:
                 storage, homes = executor.storage, executor.storage.homes
                 if averaged is not None:
@@ -61,12 +62,12 @@ def _forward(runner: Runner, batches: Iterable[Batch], fn: UserFunction | None, 
             if variables is not None:
                 state = state.with_variables(_at_home(homes.variables, variables))
             results, advanced = executor.forward(state, part.leaves, count)
-            variables = list(map(Home.holding, homes.variables, advanced))
+            variables = [home.holding(stored) for home, stored in zip(homes.variables, advanced, strict=True)]
             yield jax.tree.map(lambda each: np.asarray(each)[:count], results), rows  # noqa: B023
 
 
-def _at_home(homes: list[Home], arrays: Sequence[HeldArray]) -> list[jax.Array]:
-    return [home.adopt(array).stored for home, array in zip(homes, arrays, strict=True)]
+def _at_home(homes: list[AnyHome], arrays: Sequence[HeldArray]) -> list[jax.Array]:
+    return [stored_at(home, array)[1] for home, array in zip(homes, arrays, strict=True)]
 
 
 def evaluate(runner: Runner, data: object, ema: bool, name: str = "data") -> Logs:

@@ -1,6 +1,7 @@
 """Runs batches on a trainer's state, with an executor for each shape of batch."""
 
 import signal
+import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from weakref import WeakSet
@@ -10,10 +11,10 @@ import jax
 from ipujax._executors import first_storage
 from ipujax._executors.batches import whole_batch
 from ipujax._executors.choice import require_suitable
-from ipujax._executors.devices import require_devices
-from ipujax._executors.protocol import Executor
+from ipujax._executors.devices import available_devices, only_compiles
+from ipujax._executors.protocol import Executor, State
 from ipujax._executors.replay import describe, find_fault
-from ipujax._layout import Layout, known_stages, mapping_for, per_replica, spread_of
+from ipujax._layout import Layout, executor_of, known_stages, mapping_for, per_replica, spread_of
 from ipujax._planning.memory import require_fit
 from ipujax._running.batch import Batch
 from ipujax._running.computation import Computation
@@ -37,11 +38,18 @@ def storage_for(computation: Computation, layout: Layout) -> Storage:
         raise ValueError(
             "The layout shards or offloads optimizer state, but there is none. Pass an optimizer, or drop it."
         )
-    require_suitable(layout.executor, computation.outline)
+    require_suitable(executor_of(layout), computation.outline)
     stages = known_stages(layout)
     devices = None if stages is None else max(mapping_for(layout, stages)) + 1
-    require_devices(layout.replicas, devices or 1)
-    return first_storage(computation.shapes, spread_of(layout), devices)
+    spread, annotated = spread_of(layout), computation.outline.annotated_axes
+    available_devices(spread, devices or 1)
+    if spread.stage_mesh and annotated and dict(spread.stage_mesh).keys().isdisjoint(annotated):
+        warnings.warn(
+            f"The model's annotations name {', '.join(map(repr, annotated))}, but stage_mesh is {layout.stage_mesh}, "
+            f"so no weight is split. Use the same names, as in stage_mesh={{{annotated[0]!r}: {spread.mesh_size}}}.",
+            stacklevel=4,
+        )
+    return first_storage(computation.shapes, spread, devices)
 
 
 class Runner:
@@ -53,18 +61,19 @@ class Runner:
     def __init__(self, computation: Computation, layout: Layout, store: StateStore) -> None:
         self.computation, self.rule, self.layout, self.store = computation, computation.rule, layout, store
         self.batch_rows: int | None = None
-        self.executor_name, self._has_trained = layout.executor, False
+        self.executor_name, self._has_trained = executor_of(layout), False
         self._stages = known_stages(layout) or 1
         self._leader: Executor | None = None  # forward passes are of its kind, and leave the state where it has it
         self._training: dict[Hashable, Executor] = {}
         self._forward: dict[UserFunction | None, dict[Hashable, Executor]] = {}
         self._prepared: set[tuple[Executor, int]] = set()
         self._within_budget: WeakSet[Executor] = WeakSet()
+        self._runnable: WeakSet[Executor] = WeakSet()
 
     def training_executor(self, batch: Batch) -> Executor:
         if (executor := self._training.get(signature := batch.signature)) is None:
             self.computation.require_optimizer()
-            planner = self.computation.planner(batch, self.rule.micro_batches, training=True)
+            planner = self.computation.planner(batch, self.rule.micro_batches, True, self.layout.stage_mesh or ())
             executor = self._training[signature] = planner.build(replace(self.layout, executor=self.executor_name))
             self._stages, self.batch_rows = executor.pacing.schedule.stages, self.batch_rows or batch.rows
         return executor
@@ -82,7 +91,8 @@ class Runner:
         key, budgeted = (batch.signature, micro_batches), not self.computation.trains
         if key not in known:
             leader = self._leader
-            planner = self.computation.planner(batch, micro_batches, False, fn, leader.storage if leader else None)
+            axes, present = self.layout.stage_mesh or (), leader.storage if leader else None
+            planner = self.computation.planner(batch, micro_batches, False, axes, fn, present)
             layout = replace(self.layout, executor=leader.pacing.executor if leader else self.executor_name)
             known[key] = planner.build(layout, self._stages, budgeted)
             self._leader = leader or known[key]
@@ -91,9 +101,40 @@ class Runner:
             self._within_budget.add(known[key])
         return known[key]
 
+    def planned_executor(self, batch: Batch) -> Executor:
+        """The one that `plan` shows. Arrays that have no values yet will be made or loaded where it keeps them."""
+        if self.computation.trains:
+            executor = self.training_executor(batch)
+        else:
+            executor = self.forward_executor(batch, self.rule.micro_batches, within_budget=False)
+        if not only_compiles(executor.devices.flat[0]):
+            self._leader = self._leader or executor
+            self.store.expect(self._leader.storage)
+        return executor
+
+    def state_for(self, executor: Executor) -> State:
+        """The state, where that executor needs it."""
+        if executor not in self._runnable:
+            self._check_devices(executor.devices.flat[0])
+            self._runnable.add(executor)
+        return self.store.assembled(executor.storage)
+
+    def _check_devices(self, first: jax.Device) -> None:
+        if only_compiles(first):
+            raise ValueError(
+                f"This layout's {first.device_kind} devices only describe a machine, so they serve for plan and "
+                "autoplan but cannot run anything. Use with_layout with real devices, or with devices=None."
+            )
+        if self.layout.devices is None and first not in (default := jax.devices()):
+            warnings.warn(
+                f"This layout needs more devices than the {len(default)} of JAX's {default[0].platform} backend, so it "
+                "runs on the CPU devices that ipujax.configure made. Choose others with Layout(devices=...).",
+                stacklevel=2,
+            )
+
     def settle(self, name: str) -> None:
         """Makes "auto" mean that executor from now on, so that a run's rounding does not depend on where it stops."""
-        if self.layout.executor == "auto" and name != self.executor_name:
+        if executor_of(self.layout) == "auto" and name != self.executor_name:
             self.executor_name = name
             self._training = {key: each for key, each in self._training.items() if each.pacing.executor == name}
             if self._leader and self._leader.pacing.executor != name:
@@ -115,7 +156,7 @@ class Runner:
             require_fit(executor, self.layout, updates)
             self.store.require_values()
             executor.compile(updates)
-            self.store.assembled(executor.storage)
+            self.state_for(executor)
             self._follow(executor)
             self._prepared.add((executor, updates))
         return executor
@@ -156,7 +197,7 @@ class Runner:
         self.store.require_values()
         executor = self.training_executor(batch)
         require_fit(executor, self.layout)
-        return executor.gradients(self.store.assembled(executor.storage), batch.leaves)
+        return executor.gradients(self.state_for(executor), batch.leaves)
 
     def average_positions(self) -> list[int]:
         if (ema := self.store.positions.ema) is None:

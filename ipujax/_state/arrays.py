@@ -37,7 +37,7 @@ class HeldArray(ABC):
     """An array in its true shape, however its devices keep it.
 
     Attributes:
-        part_shape: The parts tile the array in blocks of this shape. The last along an axis may be shorter.
+        part_shape: Blocks of this shape tile the array, and each part is made of whole ones. The last may be shorter.
     """
 
     shape: Shape
@@ -50,13 +50,14 @@ class HeldArray(ABC):
 
     def whole(self) -> np.ndarray:
         """A new NumPy array. Every process must call this."""
-        return merged(self._own_elements())
-
-    def _own_elements(self) -> np.ndarray:
         array = np.zeros(self.shape, self.dtype)
         for region, values in self.parts():
             array[region] = values
-        return array
+        return self.completed(array)
+
+    def completed(self, own: np.ndarray) -> np.ndarray:
+        """Adds the other processes' elements to this one's."""
+        return merged(own)
 
 
 class ShardedArray(HeldArray):
@@ -82,8 +83,8 @@ class ShardedArray(HeldArray):
 class _OwnArray(ShardedArray):
     """A user's array on this process's devices. Every other process has one of its own."""
 
-    def whole(self) -> np.ndarray:
-        return self._own_elements()
+    def completed(self, own: np.ndarray) -> np.ndarray:
+        return own
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ import numpy as np
 from flax import errors, nnx
 from flax.nnx.filterlib import Filter
 from flax.typing import PathParts
-from jax.extend.core import jaxpr_as_fun
 
-from ipujax._graph.equations import is_key
+from ipujax._graph.equations import flatten, is_key
+from ipujax._graph.meshes import trace_on_its_mesh, without_meshes
+from ipujax._state.annotations import annotations_of
 from ipujax._state.foreign import to_numpy
 from ipujax._state.names import find_aliases, join, keys_of, leaf_names
 from ipujax._state.store import ModelMaker
@@ -56,6 +57,7 @@ class ModelStructure:
     Attributes:
         names: The path of each array, such as "blocks/2/kernel".
         shapes: Each array's, in the model's own types.
+        annotations: How each asks to be split over a mesh.
         aliases: For each path, all the paths that reach the same array.
         settings: The paths of a pytree's leaves that are no arrays.
         weight_tree: The structure that the optimizer sees.
@@ -72,6 +74,7 @@ class ModelStructure:
         self._key_types = [leaf.dtype if is_key(leaf) else None for leaf in jax.tree.leaves(groups.state)]
         self.names = groups.names
         self.shapes = ModelArrays(*([shape_of_leaf(x) for x in jax.tree.leaves(tree)] for tree in groups.trees))
+        self.annotations = ModelArrays(*map(annotations_of, groups.trees))
         self.aliases = find_aliases(model, self.names.flat) if self._is_nnx else {}
         self.settings = set() if self._is_nnx else _settings_of(model, self.names.flat)
 
@@ -79,6 +82,12 @@ class ModelStructure:
         if not self._is_nnx:
             return _split_pytree(model, self._trained)
         groups = _Groups(*cast(tuple, nnx.split(model, self._trained, nnx.Param, ...)))
+        for path, variable in (pair for tree in groups.trees for pair in nnx.to_flat_state(tree)):
+            if any(isinstance(leaf, jax.Ref) for leaf in jax.tree.leaves(variable)):
+                raise ValueError(
+                    f"The variable {join(path)} holds a jax.Ref, as with ref=True, but a trainer keeps its own copy "
+                    "of every array. Pass nnx.with_vars(model, ref=False), or make the model without references."
+                )
         for path, variable in nnx.to_flat_state(groups.weights):
             if isinstance(variable, nnx.BatchStat) or not all(map(_is_float, jax.tree.leaves(variable))):
                 raise ValueError(
@@ -173,22 +182,23 @@ def makes_model(model: object) -> TypeGuard[Callable[[], object]]:
 def trace_maker(
     function: Callable[[], object], describe: Callable[[object], ModelStructure]
 ) -> tuple[ModelStructure, ModelMaker]:
-    """Calls `function` once, allocating nothing. The maker can then compute its arrays on any devices."""
+    """Traces `function`, allocating nothing. The maker can then compute its arrays on any devices."""
     structures = []
 
     def arrays() -> list[ModelLeaf]:
         model = function()
         structures.append(describe(model))
-        return structures[0].arrays(model).flat
+        return structures[-1].arrays(model).flat
 
     try:
-        jaxpr = jax.make_jaxpr(arrays)()
+        with nnx.use_eager_sharding(False):  # the layout places the arrays
+            jaxpr = trace_on_its_mesh(jax.make_jaxpr(arrays))
     except (jax.errors.JAXTypeError, errors.TraceContextError) as error:
         raise ValueError(
             "The function that makes the model is traced, as by jax.jit, and that failed with the error above. Make "
             "the nnx.Rngs inside it and keep to JAX operations, or call it yourself and pass the model."
         ) from error
-    return structures[0], jaxpr_as_fun(jaxpr)
+    return structures[-1], without_meshes(flatten(jaxpr, final=True))
 
 
 def modules_in(model: object) -> list[nnx.Module]:

@@ -1,5 +1,6 @@
 """What can be known of a training state before it has any values."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,8 @@ from jax.extend.core import Var
 
 from ipujax._graph.dataflow import place_beside_operands, without_branches
 from ipujax._graph.equations import FlatJaxpr, flatten, variables
-from ipujax._state.train_state import TrainState
+from ipujax._graph.meshes import Split
+from ipujax._state.train_state import ModelArrays, TrainState
 from ipujax._state.update_rule import Arrays, State, UpdateRule
 from ipujax.optim._trees import widen
 
@@ -22,6 +24,15 @@ class _LineSearchError(Exception):
 class StateOutline:
     rule: UpdateRule
     shapes: TrainState[jax.ShapeDtypeStruct]
+    annotations: ModelArrays[Split]
+
+    @cached_property
+    def annotated_axes(self) -> list[str]:
+        """The mesh axes that the model's annotations name, beginning with the one that splits the most."""
+        elements = Counter[str]()
+        for leaf, annotation in zip(self.shapes.model.flat, self.annotations.flat, strict=True):
+            elements.update({name: leaf.size for names in annotation for name in names})
+        return [name for name, _ in elements.most_common()]
 
     @property
     def searches_line(self) -> bool:

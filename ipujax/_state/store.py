@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
+import chex
 import jax
 import jax.numpy as jnp
 
 from ipujax._state.arrays import HeldArray, Home, Readable
+from ipujax._state.banded import AnyHome, stored_at
 from ipujax._state.heap import release_freed_memory
 from ipujax._state.train_state import ModelArrays, TrainState
 from ipujax._state.update_rule import UpdateRule
@@ -25,7 +27,7 @@ class Storage(Protocol):
     """Where an executor keeps each array. Two are equal if a state can pass between them as it is."""
 
     @property
-    def homes(self) -> TrainState[Home]:
+    def homes(self) -> TrainState[AnyHome]:
         """Where each array is made, or loaded to."""
 
     def assemble(self, arrays: dict[int, HeldArray]) -> TrainState[jax.Array]:
@@ -41,14 +43,14 @@ class Storage(Protocol):
     def everywhere(self, leaf: jax.ShapeDtypeStruct) -> Home:
         """A home for a small array on every device."""
 
-    def program(self, function: ArrayFunction, inputs: Sequence[Home], outputs: Sequence[Home]) -> ArrayFunction:
+    def program(self, function: ArrayFunction, inputs: Sequence[AnyHome], outputs: Sequence[AnyHome]) -> ArrayFunction:
         """Makes a function of arrays in their true shapes run on stored ones. Each device does only its own share."""
 
 
-def move(arrays: dict[int, HeldArray], position: int, home: Home) -> jax.Array:
+def move(arrays: dict[int, HeldArray], position: int, home: AnyHome) -> chex.ArrayTree:
     """For `Storage.assemble`: replaces one entry by the array in its new home."""
-    arrays[position] = moved = home.adopt(arrays[position])
-    return moved.stored
+    arrays[position], stored = stored_at(home, arrays[position])
+    return stored
 
 
 class StateStore:
@@ -107,6 +109,11 @@ class StateStore:
             release_freed_memory()
         return self._assembled
 
+    def expect(self, storage: Storage) -> None:
+        """Has the arrays made or loaded where that storage keeps them, unless some are elsewhere already."""
+        if self._assembled is None and not self._loose:
+            self._use(storage)
+
     def advance(self, state: TrainState[jax.Array], finished: jax.Array) -> None:
         """Takes an update's new state. `finished` is ready once the update has run."""
         self._assembled = state
@@ -132,7 +139,7 @@ class StateStore:
             self._finite_check = self._storage.program(check, [*homes.weights, *homes.model_state], [answer])
         return bool(self._finite_check([*state.weights, *state.model_state])[0])
 
-    def home(self, position: int) -> Home:
+    def home(self, position: int) -> AnyHome:
         return self._homes[position]
 
     def replace(self, arrays: Mapping[int, HeldArray]) -> None:
@@ -194,7 +201,7 @@ class StateStore:
 
     def _use(self, storage: Storage) -> None:
         self._storage = storage
-        self._homes: list[Home] = jax.tree.leaves(storage.homes)
+        self._homes: list[AnyHome] = jax.tree.leaves(storage.homes)
         self._starters: dict[tuple[int, ...], ArrayFunction] = {}
         self._finite_check = None
 

@@ -133,17 +133,37 @@ class UpdateRule:
     ) -> State:
         """The new weights, optimizer state and average. `objective` maps weights to the loss, for line searches."""
         params, grads = (self.weight_tree.unflatten(leaves) for leaves in (widen(state.weights), gradients))
-        try:
-            steps, optimizer = self.optimizer.update(grads, state.optimizer, params, value=loss)
-        except TypeError as error:
-            if "value_fn" not in str(error):
-                raise
-            size = self._losses_summed
-            search = {"value": loss * size, "value_fn": lambda tree: objective(jax.tree.leaves(tree)) * size}
-            steps, optimizer = self.optimizer.update(grads, state.optimizer, params, grad=grads, **search)
+        steps, optimizer = self._optimize(grads, state.optimizer, params, loss, objective)
         weights = self._round(jax.tree.leaves(optax.apply_updates(params, steps)), state)
         ema = None if self.ema is None or state.ema is None else advance_average(state.ema, weights, self.ema)
         return state._replace(weights=weights, optimizer=cast_like(optimizer, state.optimizer), ema=ema)
+
+    def _optimize(
+        self,
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params,
+        loss: jax.Array,
+        objective: Callable[[Arrays], jax.Array],
+    ) -> tuple[optax.Updates, optax.OptState]:
+        """Optax does not tell which extra arguments an optimizer takes, other than by its errors."""
+
+        def value_fn(tree: optax.Params) -> jax.Array:
+            return objective(jax.tree.leaves(tree)) * self._losses_summed
+
+        extra: dict[str, object] = {"value": loss}
+        while True:
+            try:
+                return self.optimizer.update(grads, state, params, **extra)
+            except (TypeError, ValueError) as error:
+                if "unexpected keyword argument 'value'" in str(error) and "value" in extra:
+                    del extra["value"]
+                elif "value_fn" in str(error) and "value_fn" not in extra:
+                    extra |= {"value": loss * self._losses_summed, "value_fn": value_fn, "grad": grads}
+                elif "grad_fn" in str(error) and "grad_fn" not in extra:
+                    extra["grad_fn"] = lambda tree, _: jax.grad(value_fn)(tree)
+                else:
+                    raise
 
     @property
     def _losses_summed(self) -> int:

@@ -27,8 +27,9 @@ def add_gradient(
     if reduction == "sum":
         return total + gradient
     if reduction == "mean":
-        return total + gradient * (weight / count)
-    return total * (seen / (seen + weight)) + gradient * (weight / (seen + weight))
+        return total + gradient * jnp.asarray(weight / count, total.dtype)
+    kept, added = (jnp.asarray(share / (seen + weight), total.dtype) for share in (seen, weight))
+    return total * kept + gradient * added
 
 
 def final_factor(
@@ -72,7 +73,7 @@ def accumulate(
         updates: optax.Updates, state: AccumulateState, params: optax.Params | None = None, **extra: object
     ) -> tuple[optax.Updates, AccumulateState]:
         chex.assert_trees_all_equal_shapes(updates, state.total)
-        seen = state.micro_batch.astype(jnp.float32)
+        seen = state.micro_batch.astype(float)
         total = jax.tree.map(
             lambda a, g: add_gradient(reduction, a, g, seen=seen, weight=1.0, count=count),
             state.total,

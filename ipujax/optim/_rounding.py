@@ -20,7 +20,8 @@ def stochastic_round(x: jax.Array, dtype: DTypeLike, key: jax.Array) -> jax.Arra
     if jnp.dtype(dtype) not in HALF_TYPES:
         raise ValueError(f"Stochastic rounding goes to float16 or bfloat16, not {jnp.dtype(dtype)}.")
     x = jnp.asarray(x, jnp.float32)
-    nearest = keep_rounding(x, dtype).astype(dtype)
+    # Without the barrier, a GPU's compiler removes the round trip through float16, and the error is always zero.
+    nearest = jax.lax.optimization_barrier(keep_rounding(x, dtype).astype(dtype))
     error = x - nearest.astype(jnp.float32)
     other = jnp.nextafter(nearest, jnp.where(error > 0, jnp.inf, -jnp.inf).astype(dtype))
     gap = other.astype(jnp.float32) - nearest.astype(jnp.float32)

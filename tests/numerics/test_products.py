@@ -14,7 +14,7 @@ from zoo import executor_of, mse, pairs
 import ipujax
 from experiments import fashion_cnn
 from ipujax import Layout, Precision, Trainer
-from ipujax._graph.equations import PRODUCTS, nested
+from ipujax._graph.equations import is_product, nested
 
 SGD = optax.sgd(0.1)
 HALF_PARTIALS = Precision(compute="float16", partials="float16")
@@ -23,7 +23,7 @@ HALF_PARTIALS = Precision(compute="float16", partials="float16")
 def operand_types(trainer, batch):
     codes = executor_of(trainer, batch).program.phases.values()
     equations = [e for code in codes for outer in code.equations for e in (outer, *nested(outer))]
-    return [atom.aval.dtype.name for e in equations if e.primitive in PRODUCTS for atom in e.invars]
+    return [atom.aval.dtype.name for e in equations if is_product(e) for atom in e.invars]
 
 
 class Stock(nnx.Module):

@@ -57,11 +57,12 @@ def test_a_scan_counts_every_step():
 
 
 @pytest.mark.parametrize("split", [2, ["layers/1"]])
-def test_a_cut_inside_stacked_layers_gives_the_remedy(split):
+def test_a_remat_around_stacked_layers_gives_the_remedy(split):
+    @jax.checkpoint
     def loss_fn(params, x):
         return jax.lax.scan(lambda x, w: (x @ w, None), x, params["layers"])[0].sum()
 
-    with pytest.raises(ValueError, match="keep them in a list"):
+    with pytest.raises(ValueError, match="put a remat inside the scan"):
         stages_of({"layers": jnp.ones((4, 2, 2))}, loss_fn, np.ones((1, 2)), split=split)
 
 

@@ -4,7 +4,9 @@ import json
 import signal
 import socket
 from contextlib import ExitStack
+from unittest.mock import Mock
 
+import jax
 import optax
 import pytest
 from flax import nnx
@@ -12,8 +14,7 @@ from job import everything, make_data, make_trainer
 from oracle import PlainLoop, assert_close
 from zoo import EXECUTORS, ROOT, Noisy, mse, pairs, run_python, start_python
 
-from ipujax import Layout, Trainer
-from ipujax.launch import _parse
+from ipujax import Layout, Trainer, launch
 
 JOB = ROOT / "tests/job.py"
 LAUNCH = ["-m", "ipujax.launch", "-n", 2, "--ipus", 2]
@@ -46,12 +47,12 @@ def test_two_processes_of_two_devices_equal_one_of_four(tmp_path, layout, foreig
     ids=["with an idle device", "replicas that end within a process"],
 )
 def test_three_processes_with_their_own_programs_equal_one(tmp_path, layout):
-    launch = ["-m", "ipujax.launch", "-n", 3, "--ipus", 2]
-    check_against_one_process(tmp_path, launch, layout | {"executor": "mpmd"}, 8 * ("replicas" in layout))
+    command = ["-m", "ipujax.launch", "-n", 3, "--ipus", 2]
+    check_against_one_process(tmp_path, command, layout | {"executor": "mpmd"}, 8 * ("replicas" in layout))
 
 
-def check_against_one_process(tmp_path, launch, layout, foreign):
-    lines = run_python(*launch, JOB, tmp_path, "--layout", json.dumps(layout), "--own-rows").splitlines()
+def check_against_one_process(tmp_path, command, layout, foreign):
+    lines = run_python(*command, JOB, tmp_path, "--layout", json.dumps(layout), "--own-rows").splitlines()
     alone = make_trainer(layout=Layout(**layout | {"executor": "spmd"}))
     alone.fit(list(make_data()), epochs=2)
     assert_close(restored(tmp_path, norm=True), everything(alone))
@@ -144,6 +145,55 @@ def test_two_processes_of_one_and_two_devices_save_and_each_resumes_its_own_data
         Trainer(Noisy(), mse, optax.adam(0.01), micro_batches=3, trainable=trainable).restore(tmp_path / "run")
 
 
+STAGE_MESHES = """
+import json, sys, optax, ipujax, oracle, zoo
+
+def make():
+    return zoo.Scanned(4, dropout=0.2, axis="model")
+
+optimizer, layout = optax.lamb(0.01, eps=1e-3), ipujax.Layout(**json.loads(sys.argv[2]))
+trainer = ipujax.Trainer(make, zoo.mse, optimizer, micro_batches=2, layout=layout)
+trainer.fit([zoo.pairs(8)], checkpoint_dir=sys.argv[1])
+trainer = ipujax.Trainer(make, zoo.mse, optimizer, micro_batches=2, layout=layout)
+trainer.fit([zoo.pairs(8)], epochs=2, checkpoint_dir=sys.argv[1])
+loop = oracle.PlainLoop(make(), zoo.mse, optimizer, 2)
+for _ in range(2):
+    loop.step(zoo.pairs(8))
+oracle.assert_close((trainer.model, trainer.optimizer_state), (loop.model, loop.state))
+(expected := loop.model).eval()
+oracle.assert_close(trainer.predict(zoo.pairs(3)[0]), expected(zoo.pairs(3)[0]), atol=1e-5)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("processes", "layout"),
+    [
+        (2, {"split": 2, "stage_mesh": {"model": 2}}),
+        (3, {"split": 2, "stage_mesh": {"model": 3}, "schedule": "zero_bubble"}),
+        (2, {"split": 4, "executor": "spmd"}),
+    ],
+    ids=["a mesh in each", "meshes across them", "lock-step"],
+)
+def test_processes_share_scanned_layers_and_stage_meshes(tmp_path, processes, layout):
+    (script := tmp_path / "job.py").write_text(STAGE_MESHES)
+    command = ["-m", "ipujax.launch", "-n", processes, "--ipus", 2]
+    assert "at update 1;" in run_python(*command, script, tmp_path / "run", json.dumps(layout))
+
+
+def test_each_local_process_gets_its_own_gpus(monkeypatch):
+    commands, finished = [], Mock(**{"poll.return_value": 0})
+    assert launch._count_gpus() == sum(device.platform == "gpu" for device in jax.local_devices())
+    monkeypatch.setattr(launch, "_count_gpus", lambda: 5)
+    monkeypatch.setattr(launch.subprocess, "Popen", lambda command, **_: commands.append(command) or finished)
+    monkeypatch.setattr(launch.signal, "signal", Mock())
+    for arguments in (["-n", "2", "job.py"], ["-n", "1", "--ipus", "2", "job.py"]):
+        assert launch._supervise(launch._parse(arguments), arguments) == 0
+    assert [launch._parse(command[3:]).gpus for command in commands] == [[0, 1, 2], [3, 4], None]
+    with pytest.raises(SystemExit, match="6 processes cannot each have one of this machine's 5 GPU"):
+        launch._supervise(launch._parse(["-n", "6", "job.py"]), [])
+
+
 ONE_FULL_DISK = """
 import resource, signal, sys, jax, ipujax, job
 
@@ -187,11 +237,13 @@ def test_an_experiment_runs_unchanged_and_speaks_once():
         ("-n 2 --process-id 0 job.py", "go together"),
         ("-n 2 --coordinator 127.0.0.1:1 --process-id 2 job.py", "from 0 to 1"),
         ("-n 2 --ipus 0 job.py", "at least 1"),
+        ("-n 2 --gpus 0 job.py", "-n alone shares them out"),
+        ("--cluster --gpus a job.py", "such as 0,1"),
         ("-n 1000000000 job.py", "at most 4,096"),
         ("-n 2 --ipus 1000000000 job.py", "at most 4,096"),
     ],
 )
 def test_bad_arguments(arguments, message, capsys):
     with pytest.raises(SystemExit):
-        _parse(arguments.split())
+        launch._parse(arguments.split())
     assert message in capsys.readouterr().err

@@ -1,11 +1,12 @@
 """The devices of a layout, and how arrays and work reach them.
 
-A *column* is one device of the pipeline in every replica. It is a mesh, so one program serves all replicas. Every
-process goes through the same calls. For a column in which it has no device it holds arrays without any shard.
+A *column* is one device of the pipeline in every replica. It is a mesh, so one program serves all replicas, and
+under a stage mesh it has those axes too. Every process goes through the same calls. For a column in which it has no
+device it holds arrays without any shard.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
@@ -14,6 +15,8 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from ipujax._executors.homes import REPLICA, STAGE, home_on
+from ipujax._executors.mpmd.splits import split_by_rule
+from ipujax._graph.meshes import Split, split_of
 from ipujax._state.arrays import Home
 
 Arrays = list[jax.Array]
@@ -26,13 +29,15 @@ IN_FLIGHT = 3
 class Columns:
     """Columns go by the number of their device within a replica. None stands for all of them."""
 
-    def __init__(self, devices: np.ndarray) -> None:
-        self.devices = devices
-        self.replicas, self.count = devices.shape
-        self._meshes: dict[int | None, Mesh] = {d: Mesh(column, (REPLICA,)) for d, column in enumerate(devices.T)}
-        self._meshes[None] = Mesh(devices, (REPLICA, STAGE))
+    def __init__(self, devices: np.ndarray, stage_mesh: Mapping[str, int]) -> None:
+        self.devices, self.stage_mesh = devices, stage_mesh
+        self.replicas, self.count = devices.shape[:2]
+        self._meshes: dict[int | None, Mesh] = {
+            d: Mesh(devices[:, d], (REPLICA, *stage_mesh)) for d in range(self.count)
+        }
+        self._meshes[None] = Mesh(devices, (REPLICA, STAGE, *stage_mesh))
         self._numbers: dict[Mesh | AbstractMesh, int | None] = {mesh: device for device, mesh in self._meshes.items()}
-        self._processes = np.vectorize(lambda device: device.process_index)(devices).T.tolist()
+        self._processes = [[device.process_index for device in devices[:, d].flat] for d in range(self.count)]
         self._unfinished: list[deque[jax.Array]] = [deque() for _ in range(self.count)]
 
     def mesh(self, device: int) -> Mesh:
@@ -48,17 +53,33 @@ class Columns:
         return range(self.count) if (device := self.device_of(home)) is None else [device]
 
     def home(
-        self, device: int | None, leaf: jax.ShapeDtypeStruct, sharded: bool = False, offloaded: bool = False
+        self,
+        device: int | None,
+        leaf: jax.ShapeDtypeStruct,
+        split: Split = (),
+        sharded: bool = False,
+        offloaded: bool = False,
+        spared: int | None = None,
     ) -> Home:
         """For an array that is the same in every replica. If it is `sharded`, each holds only a part."""
-        return home_on(self._meshes[device], leaf, [REPLICA] * sharded, offloaded)
+        return home_on(self._meshes[device], leaf, [REPLICA] * sharded, offloaded, split, spared)
 
-    def home_for_each(self, device: int, leaf: jax.ShapeDtypeStruct) -> Home:
+    def home_for_each(self, device: int, leaf: jax.ShapeDtypeStruct, split: Split = ()) -> Home:
         """For an array of which each replica has its own. Several replicas' are stacked along a new first axis."""
         if self.replicas == 1:
-            return self.home(device, leaf)
-        shape, sharding = (self.replicas, *leaf.shape), NamedSharding(self._meshes[device], jax.P(REPLICA))
-        return Home(shape, jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding), offloaded=False)
+            return self.home(device, leaf, split)
+        stacked = jax.ShapeDtypeStruct((self.replicas, *leaf.shape), leaf.dtype)
+        return self.home(device, stacked, ((REPLICA,), *(split or ((),) * leaf.ndim)))
+
+    def split_by_rule(self, leaf: jax.ShapeDtypeStruct) -> Split:
+        return split_by_rule(leaf.shape, self.stage_mesh)
+
+    def split_in(self, home: Home) -> Split:
+        """How it is split over the stage mesh."""
+        return tuple(tuple(name for name in names if name != REPLICA) for names in split_of(home.sharding.spec))
+
+    def differs_by_replica(self, home: Home) -> bool:
+        return any(REPLICA in names for names in split_of(home.sharding.spec))
 
     def stack(self, each: jax.Array) -> jax.Array:
         """An array in such a home, with a replica axis even if there is only one."""
@@ -86,7 +107,7 @@ class Columns:
             return self._send_between_processes(arrays, sender, receiver, shardings)
         if shardings[0].is_fully_addressable:
             return jax.device_put(arrays, shardings)
-        beside = dict(zip(self.devices[:, sender], self.devices[:, receiver], strict=True))
+        beside = dict(zip(self.devices[:, sender].flat, self.devices[:, receiver].flat, strict=True))
         moved = [[jax.device_put(s.data, beside[s.device]) for s in array.addressable_shards] for array in arrays]
         return [
             jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
@@ -97,7 +118,7 @@ class Columns:
         self, arrays: Arrays, sender: int, receiver: int, shardings: list[NamedSharding]
     ) -> Arrays:
         """A `ppermute` on a mesh of the two columns, since a `device_put` to another process can hang on a CPU."""
-        mesh = Mesh(self.devices[:, [sender, receiver]], (REPLICA, STAGE))
+        mesh = Mesh(self.devices[:, [sender, receiver]], (REPLICA, STAGE, *self.stage_mesh))
         both = [
             _regroup([array, _blank(array, sharding)], NamedSharding(mesh, sharding.spec))
             for array, sharding in zip(arrays, shardings, strict=True)

@@ -22,10 +22,10 @@ from ipujax._graph.equations import calls_host, flatten
 from ipujax._graph.shortcuts import with_shortcuts
 from ipujax._graph.staged import StagedProgram
 from ipujax._state.arrays import HeldArray, Home
+from ipujax._state.banded import regrouped
 from ipujax._state.figures import Report
 from ipujax._state.heap import release_freed_memory
 from ipujax._state.update_rule import UpdateRule
-from ipujax.optim._trees import wide_type
 
 _MUCH_BYTES = 256 * 2**20
 
@@ -60,12 +60,13 @@ class MpmdExecutor:
 
     def gradients(self, state: State, batch: Rows) -> list[HeldArray]:
         stored, _ = self._run(self._gradients, state, batch, jax.tree.leaves(state._replace(frozen=[])))
-        return list(map(Home.holding, self.storage.homes.weights, stored))
+        homes = self.storage.gradient_homes
+        return [home.holding(own) for home, own in zip(homes, regrouped(homes, stored), strict=True)]
 
     def forward(self, state: State, batch: Rows, used: int) -> tuple[chex.ArrayTree, Arrays]:
         count = self._scalar(np.int32).fill(np.array(used)).stored
-        variables, results = self._run(self._forward, state, batch, state.variables, count)
-        return results, variables
+        variables, results = self._run(self._forward, state, batch, jax.tree.leaves(state.variables), count)
+        return results, regrouped(self._changing.variables, variables)
 
     def count_buffers(self, updates: int = 1) -> list[dict[str, int]]:
         return self._ledger.count_buffers()
@@ -122,13 +123,7 @@ class MpmdExecutor:
         def gradients(state: State, tallies: Arrays) -> tuple[Arrays, None]:
             return self._rule.true_gradients(state, self.pipeline.outcome(state.variables, tallies).gradients), None
 
-        wide = [
-            self._columns.home(
-                self._columns.device_of(home), jax.ShapeDtypeStruct(home.shape, wide_type(home.stored.dtype))
-            )
-            for home in self._changing.weights
-        ]
-        return self._ending(gradients, self._changing, wide)
+        return self._ending(gradients, self._changing, self.storage.gradient_homes)
 
     @cached_property
     def _forward(self) -> Ending:

@@ -6,13 +6,16 @@ from ipujax._executors.mpmd.columns import Arrays, Columns
 from ipujax._executors.mpmd.programs import Program, compile_together
 from ipujax._executors.mpmd.steps import StepBuilder
 from ipujax._executors.options import Options
+from ipujax._graph.bandwise import in_bands
 from ipujax._graph.dataflow import without_branches
 from ipujax._graph.equations import FlatJaxpr
-from ipujax._state.arrays import Home
+from ipujax._state.banded import AnyHome, BandedHome, members_of
 
 
 class Flow:
     """A traced function of arrays in their true shapes, with a home for each input and output.
+
+    It takes and returns the JAX arrays that those homes store: one for each band of a stacked array.
 
     Args:
         successors: So many first outputs replace the first inputs, and take their buffers if those are `spent`.
@@ -26,21 +29,27 @@ class Flow:
         self,
         columns: Columns,
         flat: FlatJaxpr,
-        inputs: Sequence[Home],
-        outputs: Sequence[Home],
+        inputs: Sequence[AnyHome],
+        outputs: Sequence[AnyHome],
         options: Options,
         successors: int = 0,
         spent: Collection[int] = (),
     ) -> None:
-        builder = StepBuilder(columns, without_branches(flat), inputs, outputs, options, successors, spent)
+        flat = without_branches(flat)
+        if any(isinstance(home, BandedHome) for home in (*inputs, *outputs)):
+            flat = in_bands(flat, *([getattr(home, "bands", None) for home in homes] for homes in (inputs, outputs)))
+        origins = [index for index, home in enumerate(inputs) for _ in members_of(home)]
+        successors = sum(index < successors for index in origins)
+        spent = [number for number, index in enumerate(origins) if index in spent]
+        builder = StepBuilder(columns, flat, members_of(inputs), members_of(outputs), options, successors, spent)
         self._outputs = builder.finish()
         self.homes, self.steps = builder.homes, builder.steps
-        self._columns, self._inputs = columns, len(inputs)
+        self._columns, self._inputs = columns, len(origins)
         last_use = {array: index for index, step in enumerate(self.steps) for array in (*step.takes, *step.makes)}
         self._freed: list[list[int]] = [[] for _ in self.steps]
         for array in last_use.keys() - set(self._outputs):
             self._freed[last_use[array]].append(array)
-        self._kept = set(range(len(inputs))).difference(spent)
+        self._kept = set(range(len(origins))).difference(spent)
 
     @property
     def programs(self) -> list[Program]:

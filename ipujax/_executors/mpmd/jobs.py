@@ -5,9 +5,9 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
 from ipujax._executors.accumulation import Accumulation
+from ipujax._executors.homes import REPLICA
 from ipujax._executors.mpmd.columns import Arrays, Columns
 from ipujax._executors.mpmd.held import Held, Tally, held_by
 from ipujax._executors.mpmd.programs import Program
@@ -15,9 +15,11 @@ from ipujax._executors.mpmd.totals import Totals
 from ipujax._executors.options import Options
 from ipujax._executors.records import plain_shape
 from ipujax._graph.equations import Atom, Rule, is_key, shape_of
+from ipujax._graph.meshes import constrain, is_constraint
 from ipujax._graph.phases import PhaseCode
 from ipujax._graph.streaming import streaming
 from ipujax._graph.traced import Input, Role
+from ipujax._graph.walk import replacing
 from ipujax._state.arrays import Home
 from ipujax.schedules._tasks import Link, Phase
 
@@ -51,7 +53,8 @@ class JobProgram:
         self.loads: dict[Link, list[Home]] = {}
         self.stores: dict[Link, list[Home]] = {}
         for code in codes.values():
-            self.rows |= {own.position: self._home(var) for var, own in code.inputs.items() if own.role is Role.BATCH}
+            rows = {own.position: shape_of(var) for var, own in code.inputs.items() if own.role is Role.BATCH}
+            self.rows |= {position: columns.home_for_each(device, plain_shape(leaf)) for position, leaf in rows.items()}
             self.loads |= {
                 link: list(map(self._home, own)) for link, own in code.loads.items() if link.source not in codes
             }
@@ -64,15 +67,12 @@ class JobProgram:
         arguments = [*changed, *map(home_of, self.reads), *(home for own in self.loads.values() for home in own)]
         arguments += [*self.rows.values(), *[self.number] * self.numbered]
         results = [*changed, *(home for own in self.stores.values() for home in own)]
-        function = (
-            self._run
-            if columns.replicas == 1
-            else _for_each_replica(self._run, columns.mesh(device), arguments, results)
-        )
+        function = _on_column(self._run, columns, device, arguments, results)
         self.program = Program(columns, device, function, arguments, results, len(changed), options)
 
     def _home(self, atom: Atom) -> Home:
-        return self._columns.home_for_each(self.device, plain_shape(shape_of(atom)))
+        leaf = plain_shape(shape_of(atom))
+        return self._columns.home_for_each(self.device, leaf, self._columns.split_by_rule(leaf))
 
     def _run(self, arguments: Arrays) -> Arrays:
         given = iter(arguments)
@@ -91,7 +91,7 @@ class JobProgram:
 
         for code in self._codes.values():
             totals = Totals(self.device, code, self._accumulation, held)
-            made = code.execute(fetch, links.__getitem__, partial(totals.run, _streaming_from(rows, code)))
+            made = code.execute(fetch, links.__getitem__, partial(totals.run, self._rule_for(code, rows)))
             links |= made.stores
             held |= {Held(self.device, Role.RUNNING, i): jnp.asarray(value) for i, value in made.writes.items()}
             for index, result in enumerate(jax.tree.leaves((made.results, made.weighting))):
@@ -103,6 +103,12 @@ class JobProgram:
             for value, home in zip(links[link], homes, strict=True)
         ]
         return [*(held[key] for key in self.changes), *stored]
+
+    def _rule_for(self, code: PhaseCode, rows: dict[int, jax.Array]) -> Rule:
+        rule, axes = _streaming_from(rows, code), self._columns.stage_mesh
+        if not axes:
+            return rule
+        return replacing(is_constraint, lambda: lambda mark, operands: constrain(mark, operands[0], axes), rule)
 
 
 def _streaming_from(rows: dict[int, jax.Array], code: PhaseCode) -> Rule:
@@ -119,19 +125,30 @@ def _typed(array: jax.Array, shape: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.random.wrap_key_data(array, dtype=shape.dtype) if is_key(shape) else array
 
 
-def _for_each_replica(
-    function: Callable[[Arrays], Arrays], mesh: Mesh, arguments: list[Home], results: list[Home]
+def _on_column(
+    function: Callable[[Arrays], Arrays], columns: Columns, device: int, arguments: list[Home], results: list[Home]
 ) -> Callable[[Arrays], Arrays]:
-    """Each replica runs `function` on its own arrays, and on those that all share. No replica waits for another."""
+    """Each replica runs `function` on its own arrays, and on those that all share. No replica waits for another.
+
+    The axes of a stage mesh are left to the compiler.
+    """
+    own, mesh = list(map(columns.differs_by_replica, arguments)), columns.mesh(device)
 
     def in_one(arrays: Arrays) -> Arrays:
-        own = [x if home.sharding.is_fully_replicated else x[0] for x, home in zip(arrays, arguments, strict=True)]
-        return [result[None] for result in function(own)]
+        return [y[None] for y in function([x[0] if stacked else x for x, stacked in zip(arrays, own, strict=True)])]
 
-    return jax.shard_map(
+    in_each = jax.shard_map(
         in_one,
         mesh=mesh,
-        in_specs=([home.sharding.spec for home in arguments],),
-        out_specs=[home.sharding.spec for home in results],
+        in_specs=([jax.P(REPLICA) if stacked else jax.P() for stacked in own],),
+        out_specs=jax.P(REPLICA),
+        axis_names={REPLICA},
         check_vma=False,  # stock Flax loops do not type-check with it
     )
+    in_all = function if columns.replicas == 1 else in_each
+
+    def on_stage_mesh(stored: Arrays) -> Arrays:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return list(map(Home.write, results, in_all(list(map(Home.read, arguments, stored)))))
+
+    return on_stage_mesh if columns.stage_mesh else in_all

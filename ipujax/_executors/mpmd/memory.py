@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-import jax
-
 from ipujax._executors.homes import bytes_in
 from ipujax._executors.mpmd.columns import IN_FLIGHT
 from ipujax._executors.mpmd.flow import Flow
@@ -16,6 +14,7 @@ from ipujax._executors.mpmd.pipeline import Pipeline
 from ipujax._executors.protocol import CompiledMemory, WaitingBytes
 from ipujax._graph.traced import Role
 from ipujax._state.arrays import Home
+from ipujax._state.banded import AnyHome, members_of
 from ipujax._state.train_state import TrainState
 
 
@@ -28,7 +27,7 @@ class Moment(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, pipeline: Pipeline, homes: TrainState[Home]) -> None:
+    def __init__(self, pipeline: Pipeline, homes: TrainState[AnyHome]) -> None:
         self._pipeline, self._homes, self._columns = pipeline, homes, pipeline.columns
         self._devices = range(pipeline.columns.count)
 
@@ -63,7 +62,7 @@ class Ledger:
         return memories
 
     def _on(self, device: int, homes: object) -> list[Home]:
-        return [home for home in jax.tree.leaves(homes) if self._columns.device_of(home) in (device, None)]
+        return [home for home in members_of(homes) if self._columns.device_of(home) in (device, None)]
 
     def _held(self, device: int, keys: list[Held]) -> int:
         return bytes_in([self._pipeline.home_of(held) for held in keys if held.device == device])
@@ -71,7 +70,7 @@ class Ledger:
     def _steady(self, device: int) -> dict[str, int]:
         """What stays throughout a batch."""
         pipeline, homes = self._pipeline, self._homes
-        copies = [h for h, home in pipeline.borrowed.items() if self._columns.device_of(home) not in (device, None)]
+        copies = [h for h, loan in pipeline.borrowed.items() if loan.owner not in (device, None)]
 
         def added(*uses: Role | Tally) -> int:
             return self._held(device, [held for held in (*copies, *pipeline.prepared) if held.use in uses])

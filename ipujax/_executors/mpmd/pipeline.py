@@ -1,8 +1,9 @@
 """One batch through the pipeline. The host hands out the jobs in order, a few ahead of the devices."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +20,26 @@ from ipujax._executors.mpmd.programs import Program
 from ipujax._executors.mpmd.storage import MpmdStorage
 from ipujax._executors.options import Options
 from ipujax._executors.protocol import Rows, State
+from ipujax._graph.bands import Origin, Window
 from ipujax._graph.equations import flatten, shape_of
 from ipujax._graph.staged import StagedProgram
 from ipujax._graph.traced import Role, Weighting
 from ipujax._state.arrays import HeldArray, Home, as_source
-from ipujax._state.train_state import Leaf, TrainState
+from ipujax._state.banded import AnyHome, BandedHome, members_of
+from ipujax._state.train_state import Leaf, ModelArrays, TrainState
 from ipujax._state.update_rule import BatchOutcome, UpdateRule
 from ipujax.optim._trees import wide_type
 from ipujax.schedules._tasks import Kind, Link, Phase
 
 _FROM_STATE = (Role.WEIGHT, Role.FROZEN, Role.FIXED)
+
+
+class Loan(NamedTuple):
+    """An array that the state has just as a job wants it, though perhaps on another device."""
+
+    position: int  # in the state's list
+    member: int  # among the JAX arrays that are stored there
+    owner: int | None
 
 
 class Pipeline:
@@ -37,8 +48,9 @@ class Pipeline:
     Attributes:
         jobs: The program for each kind of job.
         tallies: What the jobs change, and `run` returns.
-        prepared: What is made for them before the batch: the tallies, the clocks' values and the loss scale.
-        borrowed: What they read from the state, with its home there. Another device's array is copied for the batch.
+        prepared: What is made for them before the batch: the tallies, the clocks' values, the loss scale, and
+            whatever the state keeps in other bands than they want.
+        borrowed: The rest of what they read from the state. Another device's array is copied for the batch.
     """
 
     def __init__(
@@ -55,8 +67,8 @@ class Pipeline:
             self.jobs[phases] = JobProgram(self.columns, device, codes, self._accumulation, self.home_of, options)
         reads = list(dict.fromkeys(held for job in self.jobs.values() for held in job.reads))
         self.tallies = list(dict.fromkeys(held for job in self.jobs.values() for held in job.changes))
-        self.prepared = [*self.tallies, *(held for held in reads if held.use not in _FROM_STATE)]
-        self.borrowed: dict[Held, Home] = {h: _pick(storage.homes, h) for h in reads if h.use in _FROM_STATE}
+        self.borrowed = {held: loan for held in reads if held.use in _FROM_STATE and (loan := self._loan(held))}
+        self.prepared = [*self.tallies, *(held for held in reads if held not in self.borrowed)]
 
     @property
     def programs(self) -> list[Program]:
@@ -64,19 +76,33 @@ class Pipeline:
         jobs = sorted(self.jobs.items(), key=lambda item: -sum(len(self._program.phases[p].equations) for p in item[0]))
         return [*(job.program for _, job in jobs), *self.preparation.programs]
 
+    def _origin(self, use: Role | Tally, position: int) -> tuple[AnyHome, Origin]:
+        """Where the state keeps the array from which one of the program's comes."""
+        traced = self._program.traced
+        origin = _of_role(traced.banding, use).origins[position]
+        return _of_role(_model_arrays(self._homes), use)[origin.position], origin
+
+    def _loan(self, held: Held) -> Loan | None:
+        home, (position, window) = self._origin(held.use, held.position)
+        windows: Sequence[Window | None] = home.bands.windows if isinstance(home, BandedHome) else [None]
+        if window not in windows:
+            return None
+        member = windows.index(window)
+        return Loan(position, member, self.columns.device_of(members_of(home)[member]))
+
     def home_of(self, held: Held) -> Home:
         device, use, position = held
         shapes, columns, count = self._program.traced.shapes, self.columns, self.schedule.micro_batches
-        if use in _FROM_STATE:
-            return columns.home(device, _pick(self._homes, held).true_shape)
+        if use in (*_FROM_STATE, Role.RUNNING, Tally.TOTAL):
+            leaf = _of_role(shapes, use)[position]
+            split = columns.split_in(members_of(self._origin(use, position)[0])[0])
+            if use is Tally.TOTAL:
+                leaf = jax.ShapeDtypeStruct(leaf.shape, wide_type(leaf.dtype))
+            return (columns.home if use in _FROM_STATE else columns.home_for_each)(device, leaf, split)
         if use is Role.LOSS_SCALE:
             return columns.home(device, jax.ShapeDtypeStruct((), jnp.float32))
         if use is Tally.SEEN:
-            leaf = jax.ShapeDtypeStruct((), jnp.float32)
-        elif use is Tally.TOTAL:
-            leaf = jax.ShapeDtypeStruct(shapes.weights[position].shape, wide_type(shapes.weights[position].dtype))
-        elif use is Role.RUNNING:
-            leaf = shapes.state[position]
+            leaf = jax.ShapeDtypeStruct((), jnp.result_type(float))
         else:
             one = shapes.state[position] if use is Role.CLOCK else shape_of(self._results[position])
             leaf = jax.ShapeDtypeStruct((count, *one.shape), one.dtype)
@@ -84,7 +110,7 @@ class Pipeline:
 
     @cached_property
     def preparation(self) -> Flow:
-        """From the variables and the loss scale's state to what is `prepared`."""
+        """From the model's arrays and the loss scale's state to what is `prepared`."""
         count, replicas = self.schedule.micro_batches, self.columns.replicas
         homes = list(map(self.home_of, self.prepared))
 
@@ -95,33 +121,38 @@ class Pipeline:
                 if held.use is Role.CLOCK:
                     each = clocks[held.position]
                     return self.columns.unstack(each.reshape(count, replicas, *each.shape[1:]).swapaxes(0, 1))
-                if held.use is Role.RUNNING:
-                    return jnp.broadcast_to(state.variables[held.position], home.shape)
+                if held.use in (*_FROM_STATE, Role.RUNNING):
+                    _, (position, window) = self._origin(held.use, held.position)
+                    array = _of_role(_model_arrays(state), held.use)[position]
+                    return jnp.broadcast_to(window.of(array) if window else array, home.shape)
                 return self._rule.scale_of(state) if held.use is Role.LOSS_SCALE else jnp.zeros_like(home.true_shape)
 
             return list(map(first_value, self.prepared, homes))
 
-        inputs = _without_weights(self._homes)
+        inputs = _for_jobs(self._homes)
         jaxpr = jax.make_jaxpr(prepare)(jax.tree.map(lambda home: home.true_shape, inputs))
         return Flow(self.columns, flatten(jaxpr, final=True), jax.tree.leaves(inputs), homes, self._options)
 
     def run(self, state: State, batch: Rows) -> Arrays:
         """The tallies, once every job has finished. The state is as it was, also after an error."""
-        held = dict(zip(self.prepared, self.preparation(jax.tree.leaves(_without_weights(state))), strict=True))
+        held = dict(zip(self.prepared, self.preparation(jax.tree.leaves(_for_jobs(state))), strict=True))
         held |= self._borrow(state)
         self._run_jobs(held, [self._by_micro_batch(leaf) for leaf in batch])
         self.columns.finish()
         return [held[key] for key in self.tallies]
 
     def _borrow(self, state: State) -> dict[Held, jax.Array]:
-        borrowed, routes = {}, defaultdict(list)
-        for held, home in self.borrowed.items():
-            if (owner := self.columns.device_of(home)) is None:
-                borrowed[held] = self.columns.view(_pick(state, held), held.device)
+        borrowed, routes = {}, defaultdict[tuple[int, int], dict[Held, jax.Array]](dict)
+        arrays = _model_arrays(state)
+        for held, (position, member, owner) in self.borrowed.items():
+            stored = _of_role(arrays, held.use)[position]
+            array = stored[member] if isinstance(stored, tuple) else stored
+            if owner is None:
+                borrowed[held] = self.columns.view(array, held.device)
             else:
-                routes[owner, held.device].append(held)
-        for (owner, device), keys in routes.items():
-            borrowed.update(zip(keys, self.columns.send([_pick(state, k) for k in keys], owner, device), strict=True))
+                routes[owner, held.device][held] = array
+        for (owner, device), own in routes.items():
+            borrowed.update(zip(own, self.columns.send(list(own.values()), owner, device), strict=True))
         return borrowed
 
     def _by_micro_batch(self, leaf: jax.Array | np.ndarray) -> np.ndarray:
@@ -171,11 +202,14 @@ class Pipeline:
         if not self._program.traced.training:
             return BatchOutcome(results, variables, [])
         variables, _ = self._program.advance_clocks(variables, self.schedule.micro_batches * self.columns.replicas)
+        banding = self._program.traced.banding
+        parts = banding.state.cut(variables)
         for held, each in stacked.items():
             if held.use is Role.RUNNING:
-                variables[held.position] = mean_of_replicas(each)
+                parts[held.position] = mean_of_replicas(each)
         factor = self._accumulation.replica_factor(own_weighting, weighting)
-        return BatchOutcome(results, variables, self._gradients(stacked, jnp.asarray(factor, jnp.float32)))
+        gradients = self._gradients(stacked, jnp.asarray(factor, float))
+        return BatchOutcome(results, banding.state.join(parts), banding.weights.join(gradients))
 
     def _results_in(self, stacked: Mapping[Held, jax.Array]) -> tuple[Arrays, Weighting[jax.Array] | None]:
         last = self.schedule.mapping[-1]
@@ -190,18 +224,22 @@ class Pipeline:
                 each = totals * own.reshape(-1, *[1] * (totals.ndim - 1))
                 shares[position][device] = each.sum(0) if len(each) > 1 else each[0]  # XLA would keep even that sum
         gradients = []
-        for position, home in enumerate(self._homes.weights):
+        for position, leaf in enumerate(self._program.traced.shapes.weights):
             # A sum is placed beside its first operand, so a tied weight's owner comes first.
-            owner = self.columns.device_of(home)
+            owner = loan.owner if (loan := self._loan(Held(0, Role.WEIGHT, position))) else None
             terms = [share for _, share in sorted(shares[position].items(), key=lambda item: item[0] != owner)]
-            gradients.append(sum(terms[1:], terms[0]) if terms else jnp.zeros(home.shape, wide_type(home.stored.dtype)))
+            gradients.append(sum(terms[1:], terms[0]) if terms else jnp.zeros(leaf.shape, wide_type(leaf.dtype)))
         return gradients
 
 
-def _pick(state: TrainState[Leaf], held: Held) -> Leaf:
-    own = state.weights if held.use is Role.WEIGHT else state.frozen if held.use is Role.FROZEN else state.variables
-    return own[held.position]
+def _of_role(groups: Sequence[Leaf], use: Role | Tally) -> Leaf:
+    """From something for the weights, for the frozen weights and for the variables, in that order."""
+    return groups[0 if use in (Role.WEIGHT, Tally.TOTAL) else 1 if use is Role.FROZEN else 2]
 
 
-def _without_weights(state: TrainState[Leaf]) -> TrainState[Leaf]:
-    return state._replace(weights=[], frozen=[], optimizer=None, ema=None)
+def _model_arrays(state: TrainState[Leaf]) -> ModelArrays[Leaf]:
+    return ModelArrays(state.weights, state.frozen, state.variables)
+
+
+def _for_jobs(state: TrainState[Leaf]) -> TrainState[Leaf]:
+    return state._replace(optimizer=None, ema=None)

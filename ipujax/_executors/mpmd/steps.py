@@ -14,6 +14,7 @@ from jax.extend.core import Var
 from ipujax._executors.mpmd.columns import Arrays, Columns
 from ipujax._executors.mpmd.pieces import SMALL, Piece, Target, Turn, cut_into_pieces
 from ipujax._executors.mpmd.programs import Program
+from ipujax._executors.mpmd.splits import inherited_splits
 from ipujax._executors.options import Options
 from ipujax._executors.records import Record
 from ipujax._graph.equations import FlatJaxpr, is_key, read, run, shape_of, variables
@@ -65,6 +66,9 @@ class StepBuilder:
         for number, (var, home) in enumerate(zip(flat.inputs, inputs, strict=True)):
             self._sources[var][columns.device_of(home)] = Source((var,), (number,))
         self._exported: dict[Var, tuple[int, Source]] = {}
+        self._splits = inherited_splits(
+            flat.equations, dict(zip(flat.inputs, map(columns.split_in, inputs), strict=True))
+        )
 
     def finish(self) -> list[int]:
         """The numbers of the outputs."""
@@ -93,7 +97,7 @@ class StepBuilder:
             if index not in self._unchanged
         ]
         places = {var: columns.devices_of(home)[0] for var, home in homed.items()}
-        awkward = [var for var, home in homed.items() if home.offloaded or not home.sharding.is_fully_replicated]
+        awkward = [var for var, home in homed.items() if home.offloaded or columns.differs_by_replica(home)]
         return cut_into_pieces(flat, places, awkward, targets, columns.count)
 
     def _add(
@@ -120,7 +124,8 @@ class StepBuilder:
                 transfers[sender, device][source] = None
         for (sender, receiver), sources in transfers.items():
             takes = [array for source in sources for array in source.arrays]
-            homes = [self._columns.home(receiver, self.homes[array].stored) for array in takes]
+            sent = [self.homes[array] for array in takes]
+            homes = [self._columns.home(receiver, home.true_shape, self._columns.split_in(home)) for home in sent]
             copies = iter(self._add(partial(self._columns.send, sender=sender, receiver=receiver), takes, homes))
             for source in sources:
                 copy = source._replace(arrays=tuple(next(copies) for _ in source.arrays))
@@ -133,7 +138,7 @@ class StepBuilder:
         small = [var for var in piece.exports if shape_of(var).size <= SMALL or is_key(shape_of(var))]
         large, record = [var for var in piece.exports if var not in set(small)], Record(map(shape_of, small))
         made = [self._home_on(device, target) for target in piece.targets]
-        made += [columns.home(device, shape_of(var)) for var in large]
+        made += [columns.home(device, shape_of(var), self._splits.get(var, ())) for var in large]
         made += [columns.home(device, jax.ShapeDtypeStruct((size,), dtype)) for dtype, size in record.sizes.items()]
 
         spare = {s.values[0]: s.arrays[0] for s in sources if not s.record and s.values[0] in done}

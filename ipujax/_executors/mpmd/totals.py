@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ipujax._executors.accumulation import Accumulation
 from ipujax._executors.mpmd.held import Held, Tally
-from ipujax._graph.equations import PRODUCTS, Rule, Values, bind, read, run
+from ipujax._graph.equations import Rule, Values, bind, is_product, read, run
 from ipujax._graph.phases import PhaseCode
 
 
@@ -35,7 +35,7 @@ class Totals:
         unadded, fresh = dict.fromkeys(code.gradients), list[Held]()
         for equation in equations:
             run([equation], values, apply)
-            if fresh and equation.primitive in PRODUCTS:
+            if fresh and is_product(equation):
                 [product] = equation.outvars
                 values[product], totals = jax.lax.optimization_barrier((values[product], [held[key] for key in fresh]))
                 held.update(zip(fresh, totals, strict=True))
@@ -54,7 +54,7 @@ class Totals:
 
     def _weight(self, values: Values) -> jax.Array | float:
         weight = self._code.gradient_weight
-        return 1.0 if weight is None else jnp.float32(read(values, [weight])[0])
+        return 1.0 if weight is None else jnp.asarray(read(values, [weight])[0], float)
 
     def _add(self, position: int, values: Values) -> Held:
         held, total, seen = self._held, Held(self._device, Tally.TOTAL, position), self._seen(position)

@@ -13,12 +13,13 @@ from jax.stages import Compiled, Traced
 from ipujax._executors.batches import as_argument
 from ipujax._executors.homes import bytes_in
 from ipujax._executors.options import compiler_options
-from ipujax._executors.protocol import CompiledMemory, Rows, Spread, State, WaitingBytes
+from ipujax._executors.protocol import CompiledMemory, Rows, State, WaitingBytes
 from ipujax._executors.records import size_in_bytes
 from ipujax._executors.spmd.mesh import make_mesh
 from ipujax._executors.spmd.pipeline import BATCH_SPEC, Arrays, Pipeline
 from ipujax._executors.spmd.storage import SpmdStorage
 from ipujax._executors.spmd.ticks import LockStep
+from ipujax._executors.spread import Spread
 from ipujax._graph.equations import bytes_of, calls_host
 from ipujax._graph.staged import StagedProgram
 from ipujax._state.arrays import HeldArray, Home
@@ -42,9 +43,9 @@ class SpmdExecutor:
     ) -> None:
         self.program, self.pacing, self._rule = program, pacing, rule
         self.pipeline = Pipeline(program, pacing, spread.replicas, rule.reduction)
-        self.mesh = make_mesh(spread.replicas, pacing.schedule.devices)
+        self.mesh = make_mesh(spread, pacing.schedule.devices)
         self.devices = self.mesh.devices
-        self.storage = SpmdStorage(shapes, self.mesh, spread, self.pipeline.frozen)
+        self.storage = SpmdStorage(shapes, self.mesh, spread, self.pipeline.frozen, program.traced.banding.weights)
         # Frozen weights go in as an argument of their own, since everything else is donated.
         self._changing = self.storage.stored._replace(frozen=[])
         self._whole = NamedSharding(self.mesh, jax.P())
@@ -64,7 +65,7 @@ class SpmdExecutor:
 
     def gradients(self, state: State, batch: Rows) -> list[HeldArray]:
         stored = self._compiled_gradients(state, to_devices([batch], self.batch_shapes()))
-        return list(map(Home.holding, self.storage.homes.weights, stored))
+        return list(map(Home.holding, self.storage.stored.weights, stored))
 
     def forward(self, state: State, batch: Rows, used: int) -> tuple[chex.ArrayTree, Arrays]:
         return self._compiled_forward(state, to_devices([batch], self.batch_shapes()), np.int32(used))
@@ -149,7 +150,7 @@ class SpmdExecutor:
             outcome = self.pipeline(self.mesh, state, batch, self._rule.scale_of(state))
             return self._rule.true_gradients(state, outcome.gradients)
 
-        jit = jax.jit(gradients, out_shardings=[home.sharding for home in self.storage.homes.weights])
+        jit = jax.jit(gradients, out_shardings=[home.sharding for home in self.storage.stored.weights])
         return self._compile(jit.trace(self._state_shapes(), self.batch_shapes()))
 
     @cached_property

@@ -9,16 +9,18 @@ from jax.sharding import Mesh, NamedSharding
 
 from ipujax._executors.homes import STAGE
 from ipujax._executors.spmd.packing import Packing, Piece
+from ipujax._graph.bands import Banding
 from ipujax._graph.equations import bytes_of
 from ipujax._state.arrays import HeldArray, Home, Part, on_host
+from ipujax._state.banded import BandedArray, band_of
 
 
-def pack_frozen(shapes: Sequence[jax.ShapeDtypeStruct], used: list[set[int]]) -> Packing:
+def pack_frozen(shapes: Sequence[jax.ShapeDtypeStruct], banding: Banding, used: list[set[int]]) -> Packing:
     """A weight that no stage uses goes to the device with the most room."""
     held = [set(own) for own in used]
     for position in sorted(set(range(len(shapes))).difference(*held)):
         min(held, key=lambda own: bytes_of(shapes[i] for i in own)).add(position)
-    return Packing(shapes, held)
+    return Packing(shapes, banding, held)
 
 
 def buffer_spec(packing: Packing) -> jax.P:
@@ -27,7 +29,7 @@ def buffer_spec(packing: Packing) -> jax.P:
 
 
 class PackedArray(HeldArray):
-    """A frozen weight, read from the first device that has it. It keeps only its own buffers alive."""
+    """A frozen weight or a band of one, read from the first device that has it. It keeps only its own buffers alive."""
 
     def __init__(self, owner: "FrozenBuffers", position: int, buffers: dict[int, jax.Array]) -> None:
         packing = owner.packing
@@ -71,25 +73,35 @@ class FrozenBuffers:
                     self._contents[piece.buffer][position].append((device, piece, column))
                     column += piece.stop - piece.start
 
+    @property
+    def _identity(self) -> object:
+        return self.mesh, self.packing.pieces, self.packing.banding
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, FrozenBuffers):
             return NotImplemented
-        return self is other or (self.mesh, self.packing.pieces) == (other.mesh, other.packing.pieces)
+        return self is other or self._identity == other._identity
 
     def unpack(self, buffers: Sequence[jax.Array]) -> list[HeldArray]:
         by_index = dict(enumerate(buffers))
-        return [PackedArray(self, position, by_index) for position in range(len(self.buffers_of))]
+        return [self._weight(weight, by_index) for weight in range(self.packing.banding.count)]
+
+    def _weight(self, weight: int, buffers: dict[int, jax.Array]) -> HeldArray:
+        banding = self.packing.banding
+        members = [PackedArray(self, position, buffers) for position in banding.members[weight]]
+        return BandedArray(banding.bands[weight], members) if weight in banding.bands else members[0]
 
     def pack(self, arrays: dict[int, HeldArray], keys: Sequence[int]) -> list[jax.Array]:
         """The buffers, filled one at a time. Weight i is `arrays[keys[i]]`, which is replaced once it is packed."""
-        buffers: dict[int, jax.Array] = {}
+        banding, buffers = self.packing.banding, dict[int, jax.Array]()
         for index, contents in enumerate(self._contents):
-            weights = {position: arrays[keys[position]] for position in contents}
-            kept = self._unchanged(index, list(weights.values()))
-            buffers[index] = self._fill(index, weights) if kept is None else kept
-            for position in contents:
-                if max(self.buffers_of[position]) == index:
-                    arrays[keys[position]] = PackedArray(self, position, buffers)
+            origins = {position: banding.origins[position] for position in contents}
+            bands = {position: band_of(arrays[keys[weight]], window) for position, (weight, window) in origins.items()}
+            kept = self._unchanged(index, list(bands.values()))
+            buffers[index] = self._fill(index, bands) if kept is None else kept
+            for weight, _ in origins.values():
+                if all(self.buffers_of[position] <= buffers.keys() for position in banding.members[weight]):
+                    arrays[keys[weight]] = self._weight(weight, buffers)
         return list(buffers.values())
 
     def _unchanged(self, index: int, weights: list[HeldArray]) -> jax.Array | None:

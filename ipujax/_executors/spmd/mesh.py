@@ -8,26 +8,29 @@ from jax.sharding import Mesh, PartitionSpec
 
 from ipujax._executors.devices import choose_devices
 from ipujax._executors.homes import REPLICA, STAGE, axis_to_split
+from ipujax._executors.spread import Spread
 from ipujax._state.arrays import Array, pad_to, trim_to
 
 
-def make_mesh(replicas: int, devices: int) -> Mesh:
-    return Mesh(choose_devices(replicas, devices), (REPLICA, STAGE))
+def make_mesh(spread: Spread, depth: int) -> Mesh:
+    return Mesh(choose_devices(spread, depth), (REPLICA, STAGE))
 
 
 @dataclass(frozen=True)
 class Share:
     """How one array is split into equal parts: along the first axis that divides, or else padded.
 
-    An array with no axis as long as the number of parts stays whole on every device.
+    An array with no axis as long as the number of parts stays whole on every device. A stacked array is
+    `spared` along the axis of its bands, so that each device can cut them from its own part.
     """
 
     shape: tuple[int, ...]
     parts: int
+    spared: int | None = None
 
     @property
     def axis(self) -> int | None:
-        return axis_to_split(self.shape, self.parts)
+        return axis_to_split(self.shape, self.parts, self.spared)
 
     @property
     def part_shape(self) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ import numpy as np
 
 from ipujax._executors.homes import STAGE
 from ipujax._executors.spmd.mesh import Share
+from ipujax._graph.bands import Banding
 
 _SMALL = 1 << 14  # arrays up to this size travel together, as one collective costs more than copying them
 
@@ -32,13 +33,16 @@ class Packing:
     """Where each device keeps the arrays it uses. On one device the buffers are the arrays themselves.
 
     Args:
-        shapes: All arrays.
+        shapes: All arrays, or their bands.
+        banding: Which of them are bands.
         held: For each device, the positions of the arrays it uses.
     """
 
-    def __init__(self, shapes: Sequence[jax.ShapeDtypeStruct], held: Sequence[Collection[int]]) -> None:
-        self.shapes, self.devices = shapes, len(held)
-        self.shares = [Share(shape.shape, self.devices) for shape in shapes]
+    def __init__(
+        self, shapes: Sequence[jax.ShapeDtypeStruct], banding: Banding, held: Sequence[Collection[int]]
+    ) -> None:
+        self.shapes, self.banding, self.devices = shapes, banding, len(held)
+        self.shares = [Share(shape.shape, self.devices, axis) for shape, axis in zip(shapes, banding.axes, strict=True)]
         self.buffers: list[jax.ShapeDtypeStruct] = []
         self.pieces: list[dict[int, list[Piece]]] = [{} for _ in held]
         if self.devices == 1:

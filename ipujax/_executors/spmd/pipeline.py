@@ -66,11 +66,11 @@ class Pipeline:
         self.program, self.traced, self.codes = program, program.traced, program.phases
         self.lock_step, self.schedule = lock_step, lock_step.schedule
         self.replicas = replicas
-        shapes, mapping = self.traced.shapes, self.schedule.mapping
-        self.weights = Packing(shapes.weights, self._held(lambda code: code.positions(Role.WEIGHT)))
-        self.frozen = pack_frozen(shapes.frozen, self._held(lambda code: code.positions(Role.FROZEN)))
+        shapes, banding, mapping = self.traced.shapes, self.traced.banding, self.schedule.mapping
+        self.weights = Packing(shapes.weights, banding.weights, self._held(lambda code: code.positions(Role.WEIGHT)))
+        self.frozen = pack_frozen(shapes.frozen, banding.frozen, self._held(lambda code: code.positions(Role.FROZEN)))
         wide = [jax.ShapeDtypeStruct(w.shape, wide_type(w.dtype)) for w in shapes.weights]
-        self.gradients = Packing(wide, self._held(lambda code: code.gradients))
+        self.gradients = Packing(wide, banding.weights, self._held(lambda code: code.gradients))
         loads = {link: list(map(shape_of, v)) for code in self.codes.values() for link, v in code.loads.items()}
         self.links = Links(lock_step, loads)
         self.accumulation = Accumulation(program, self.schedule, replicas, reduction)
@@ -87,15 +87,16 @@ class Pipeline:
         count = self.schedule.micro_batches
         variables, clocks = self.program.advance_clocks(state.variables, count * self.replicas)
         clocks = {i: each.reshape(count, self.replicas, *each.shape[1:]) for i, each in clocks.items()}
-        shares = [share.spec for share in self.weights.shares]
+        shares = [share.spec for share in self.weights.shares[: len(state.weights)]]
+        parts = self.traced.banding.state.cut(variables)
         results, running, gradients = jax.shard_map(
             self._on_device,
             mesh=mesh,
             in_specs=(shares, buffer_spec(self.frozen), P(), BATCH_SPEC, BATCH_SPEC, P()),
             out_specs=Collected(P(), P(), shares if self.traced.training else []),  # type: ignore[arg-type]
             check_vma=False,  # stock Flax loops do not type-check with it
-        )(state.weights, state.frozen, variables, clocks, batch, loss_scale)
-        variables = [running.get(i, old) for i, old in enumerate(variables)]
+        )(state.weights, state.frozen, parts, clocks, batch, loss_scale)
+        variables = self.traced.banding.state.join([running.get(i, old) for i, old in enumerate(parts)])
         return BatchOutcome(self.traced.result_tree.unflatten(results), variables, gradients)
 
     def _empty_carry(self, variables: Arrays) -> Carry:
@@ -106,7 +107,7 @@ class Pipeline:
         return Carry(
             waiting=self.links.empty(),
             gradients=[jnp.zeros_like(buffer) for buffer in self.gradients.buffers],
-            seen=[jnp.zeros((), jnp.float32) for _ in self.accumulation.groups],
+            seen=[jnp.zeros((), float) for _ in self.accumulation.groups],
             running={position: variables[position] for position in self.owners},
             results=list(map(stacked, last.results)),
             weighting=jax.tree.map(stacked, last.weighting),
@@ -121,7 +122,9 @@ class Pipeline:
         batch: Arrays,
         loss_scale: jax.Array,
     ) -> Collected:
-        weights = self.weights.gather(shares)
+        weights = self.weights.gather(self.weights.banding.cut(shares))
+        if self.schedule.devices == 1:
+            frozen = self.frozen.banding.cut(frozen)
 
         def fetch(carry: Carry, device: int, micro_batch: jax.Array, source: Input) -> jax.Array:
             role, position = source
@@ -189,7 +192,7 @@ class Pipeline:
                 results = list(map(record, carry.results, made.results))
                 carry = carry._replace(results=results, weighting=jax.tree.map(record, carry.weighting, made.weighting))
             if made.gradients:
-                weight = 1.0 if made.gradient_weight is None else jnp.float32(made.gradient_weight)
+                weight = 1.0 if made.gradient_weight is None else jnp.asarray(made.gradient_weight, float)
                 carry = self._accumulate(carry, device, made.gradients, weight)
         return carry
 
@@ -218,11 +221,11 @@ class Pipeline:
         running = dict(zip(self.owners, map(mean_of_replicas, self._from_replicas(statistics)), strict=True))
 
         factor = self.accumulation.replica_factor(own_weighting, weighting)
-        totals = [total * factor for total in carry.gradients]
+        totals = [total * jnp.asarray(factor, total.dtype) for total in carry.gradients]
         if self.replicas > 1:
             totals = jax.lax.psum(totals, REPLICA)
         factors = {key: self.accumulation.sharing_factor(*key) for key in self.accumulation.group_of}
-        return Collected(results, running, self.gradients.scatter(totals, factors))
+        return Collected(results, running, self.gradients.banding.join(self.gradients.scatter(totals, factors)))
 
     def _from_owners(self, values: list[jax.Array], owners: list[int]) -> list[jax.Array]:
         """Gives every device of a replica the value that one of them holds."""
