@@ -14,14 +14,13 @@ from flax import nnx
 
 import ipujax
 from experiments._common import at_least, choose_layout, figures, make_parser, refuse_with, run, show_plan
+from experiments._texts import DATA_HELP, read_texts
 
 WORDS, ROWS, UPDATES = 2000, 4, 100
 
 parser = make_parser("transformer", __doc__, micro_batches=8)
-parser.add_argument("--data", type=Path, help="any text file, or reviews as experiments.imdb takes them (the default)")
-parser.add_argument(
-    "--devices", type=at_least(1), help="the most that autoplan may use; default: 2, or two stage meshes"
-)
+parser.add_argument("--data", type=Path, help=DATA_HELP)
+parser.add_argument("--devices", type=at_least(1), help="the most for autoplan; default: 2, or two stage meshes")
 parser.add_argument("--seq-len", type=at_least(2), default=64, help="default: %(default)s")
 parser.add_argument("--layers", type=at_least(1), default=4, help="default: %(default)s")
 
@@ -30,12 +29,6 @@ def loss_fn(model: ipujax.models.Transformer, ids: jax.Array) -> ipujax.Weighted
     targets = ids[:, 1:]
     losses = optax.softmax_cross_entropy_with_integer_labels(model(ids[:, :-1]), targets)
     return ipujax.Weighted(losses.sum(where=targets > 0), (targets > 0).sum())
-
-
-def read_texts(path: Path | None) -> list[str]:
-    if path is None or path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".gz", ".tgz"):
-        return ipujax.data.imdb_reviews(path)[0].texts
-    return ipujax.data.read_text(path, replace_stray_bytes=True).splitlines()
 
 
 def encode(texts: list[str], length: int) -> np.ndarray:
