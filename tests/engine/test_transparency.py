@@ -9,12 +9,13 @@ import optax
 import pytest
 from flax import nnx
 from oracle import PlainLoop, assert_close
-from zoo import EXECUTORS, SCHEDULES, random_schedule
+from zoo import EXECUTORS, SCHEDULES, clip_gradient, random_schedule
 
 import ipujax
 from ipujax import Layout, Trainer, Weighted
 
 KINDS = ("dense", "dropout", "skip", "empty", "tied", "gate", "norm", "checkpoint", "lstm", "remat", "conv")
+KINDS += ("ref", "clipped", "branch", "while", "callback", "custom jvp", "stack")
 WIDTH = 6
 
 
@@ -28,6 +29,7 @@ class Drawn(nnx.Module):
         )
         self.kinds = tuple(tuple(map(str, random.choice(KINDS, random.integers(1, 3)))) for _ in range(stages))
         self.shared = linear(WIDTH, WIDTH)
+        self.stack = nnx.Param(jax.device_put(random.normal(0, 0.4, (2 * stages, WIDTH, WIDTH)).astype("f4")))
         self.unused = linear(3, 5)
         self.dropout = nnx.Dropout(0.3, rngs=rngs)
         self.layers = nnx.List(
@@ -47,16 +49,24 @@ class Drawn(nnx.Module):
 
     def __call__(self, x):
         layers = iter(self.layers)
+        clipped = clip_gradient(self.shared.kernel[...])
         with ipujax.stage(0):
             x = self.shared(x)
-            early = {"value": x, "sign": x > 0, "largest": x.argmax(-1)}
+            early = {"value": x, "sign": x > 0, "largest": x.argmax(-1), "ref": jax.new_ref(x), "clipped": clipped}
         for index, kinds in enumerate(self.kinds):
             with ipujax.stage(index):
                 for kind in kinds:
-                    x = self._apply(kind, next(layers), x, early)
+                    x = self._apply(kind, next(layers), x, early, self.stack[2 * index : 2 * index + 2])
         return x
 
-    def _apply(self, kind, layer, x, early):
+    def _apply(self, kind, layer, x, early, stack):
+        def through_ref():
+            early["ref"][0] += x[1]
+            return jnp.tanh(layer(early["ref"][...]) + x)
+
+        def halved_until_small():
+            return jax.lax.while_loop(lambda y: abs(y).max() > 0.5, lambda y: y / 2, jax.lax.stop_gradient(x))
+
         return {
             "dense": lambda: layer(x),
             "dropout": lambda: layer(self.dropout(x)),
@@ -69,6 +79,13 @@ class Drawn(nnx.Module):
             "lstm": lambda: layer(x.reshape(-1, 3, 2)),
             "remat": lambda: nnx.remat(lambda layer, dropout, x: dropout(layer(x)))(layer, self.dropout, x),
             "conv": lambda: layer(x.reshape(-1, 3, 2)).reshape(x.shape),
+            "ref": through_ref,
+            "clipped": lambda: jnp.tanh(x @ early["clipped"]),
+            "branch": lambda: jax.lax.cond(x.sum() > 0, jnp.sin, jnp.tanh, layer(x)),
+            "while": lambda: layer(x) + halved_until_small(),
+            "callback": lambda: layer(x) + jax.pure_callback(np.cos, x, jax.lax.stop_gradient(x)),
+            "custom jvp": lambda: jax.nn.softplus(layer(x)) + jax.nn.relu(x),
+            "stack": lambda: jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0],
         }[kind]()
 
 

@@ -17,6 +17,13 @@ def test_ipujax_and_hand_written_flax_compute_the_same_losses(work):
     assert max(gaps.values()) < 1e-3
 
 
+@pytest.mark.slow
+def test_seven_billion_weights_are_planned_within_four_gibibytes():
+    weights, _, peak = (int(line.split()[-1]) for line in run_python("-m", "benchmarks.large_plan").splitlines()[-3:])
+    assert weights == 6_738_415_616  # as published for Llama 2
+    assert peak < 4096
+
+
 @pytest.mark.parametrize(
     ("losses", "gap"),
     [([10, 9.99, 9.98], 0), ([10, 9.995, 9.99], 0.5), ([11, 10.99, 10.98], 0.1)],
