@@ -76,9 +76,9 @@ def parse_end_ids(options: Mapping[str, object]) -> list[int]:
     """The tokens that end a text, from `config.json` or `generation_config.json`."""
     given = options.get("eos_token_id")
     ids = [] if given is None else given if isinstance(given, list) else [given]
-    if not all(type(each) is int and each >= 0 for each in ids):
+    if len(valid := [each for each in ids if type(each) is int and each >= 0]) < len(ids):
         raise ValueError(f"The model's eos_token_id is {json.dumps(given)}. Make it a token's id, or a list of them.")
-    return ids
+    return valid
 
 
 def _require_llama(options: Mapping[str, object]) -> None:

@@ -83,7 +83,7 @@ class PretrainedWeights(Mapping[str, np.ndarray]):
             )
 
     def _require_match(self, found: Mapping[str, tuple[int, ...]]) -> None:
-        expected = {}
+        expected: dict[str, tuple[int, ...]] = {}
         for path, shape in self._shapes.items():
             own = shape[1:] if _is_stacked(path) else shape
             expected |= dict.fromkeys(_tensor_names(path, self._layers), own[::-1] if _is_transposed(path) else own)

@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from oracle import PlainLoop, assert_close
-from zoo import EXECUTORS, SCHEDULES, clip_gradient, random_schedule
+from zoo import EXECUTORS, SCHEDULES, random_schedule
 
 import ipujax
 from ipujax import Layout, Trainer, Weighted
@@ -17,6 +17,15 @@ from ipujax import Layout, Trainer, Weighted
 KINDS = ("dense", "dropout", "skip", "empty", "tied", "gate", "norm", "checkpoint", "lstm", "remat", "conv")
 KINDS += ("ref", "clipped", "branch", "while", "callback", "custom jvp", "stack")
 WIDTH = 6
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    """To a share of the gradient's own size, since the plain loop differentiates a Weighted loss's total."""
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -abs(g).mean(), abs(g).mean()),))
 
 
 class Drawn(nnx.Module):

@@ -108,6 +108,12 @@ def test_every_experiment_takes_the_common_options(name, tmp_path, reviews, requ
 
 
 @slow
+@pytest.mark.parametrize("layout", [["--executor", "mpmd"], ["--stage-mesh", "model=2"]])
+def test_an_experiment_takes_an_executor_and_a_stage_mesh(layout, tmp_path):
+    assert run(tmp_path, "gradient_normalisation", *layout)[1]["weight"] == pytest.approx(1.9999995, abs=1e-7)
+
+
+@slow
 def test_imdb_resumes_and_scores_text(tmp_path, reviews):
     options = ["--checkpoint-dir", tmp_path / "run", "--micro-batches", 1]
     run(tmp_path, "imdb", *options, "--data", reviews, "--updates", 8)
