@@ -1,6 +1,6 @@
 """Pipeline training for JAX and Flax, modelled on Graphcore's IPU software."""
 
-from ipujax import callbacks, data, models, nn, optim, schedules
+from ipujax import callbacks, data, metrics, models, nn, optim, schedules
 from ipujax._devices import configure
 from ipujax._layout import Layout
 from ipujax._marks import checkpoint, stage
@@ -29,6 +29,7 @@ __all__ = [
     "checkpoint",
     "configure",
     "data",
+    "metrics",
     "models",
     "nn",
     "optim",

@@ -1,5 +1,6 @@
 """The number formats of a training run."""
 
+import warnings
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -26,6 +27,8 @@ class Precision:
         stochastic_rounding: Rounds each update of a 16-bit weight up or down at random, without bias.
         traps: Any of "invalid", "overflow" and "divide". Such a fault raises `FloatingPointError`,
             and the trainer keeps the weights from before that update.
+        overflow: What a float16 result past 65,504 becomes: "inf", "saturate" (an IPU's default) or "nan" (its
+            `nanoo`). The "overflow" trap comes first.
     """
 
     compute: str = "float32"
@@ -34,9 +37,11 @@ class Precision:
     loss_scale: float | DynamicScale | AutomaticScale | None = None
     stochastic_rounding: bool = False
     traps: tuple[str, ...] = ()
+    overflow: str = "inf"
 
     def __post_init__(self) -> None:
         flag("stochastic_rounding", self.stochastic_rounding)
+        one_of("overflow", self.overflow, ("inf", "saturate", "nan"))
         if self.loss_scale is not None:
             as_loss_scale(self.loss_scale)
         tidied = {
@@ -49,6 +54,19 @@ class Precision:
             object.__setattr__(self, name, value)
         if self.partials == "float16" and self.compute != "float16":
             raise ValueError(f"partials='float16' needs compute='float16', but compute is {self.compute!r}.")
+        if self.overflow != "inf" and {self.compute, self.weights} & {"float16", "bfloat16"} == {"bfloat16"}:
+            warnings.warn(f"overflow={self.overflow!r} acts on float16 alone, not on bfloat16.", stacklevel=3)
+        if overflow_in_training(self) == "saturate" and isinstance(self.loss_scale, DynamicScale):
+            warnings.warn(
+                "With overflow='saturate' no gradient overflows, so a DynamicScale will only rise. Use "
+                "optim.AutomaticScale(), which is made for saturation, or overflow='inf'.",
+                stacklevel=3,
+            )
+
+
+def overflow_in_training(precision: Precision) -> str:
+    """A trap could not see a value that has saturated."""
+    return "inf" if precision.overflow == "saturate" and "overflow" in precision.traps else precision.overflow
 
 
 def _name(dtype: object) -> object:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -33,14 +33,18 @@ from ipujax._reports.plan import Plan
 from ipujax._running import inference
 from ipujax._running.batch import as_batch
 from ipujax._running.computation import define
-from ipujax._running.means import Logs
 from ipujax._running.runner import Runner, storage_for
+from ipujax._running.totals import Logs
 from ipujax._state.arrays import HeldArray, as_source
+from ipujax._state.hyperparameters import Value
 from ipujax._state.model import shape_of_leaf
 from ipujax._state.names import require_distinct
 from ipujax._state.optimizer import unbox_keys
+from ipujax._state.settings import settings_of, warn_of_other_settings
 from ipujax._state.store import StateStore
 from ipujax._state.train_state import ModelArrays
+
+_FIXED_WHEN_BUILT = ("loss_fn", "optimizer", "micro_batches", "reduction", "precision", "ema", "trainable", "seed")
 
 
 class Trainer:
@@ -56,8 +60,8 @@ class Trainer:
         model: An NNX module, or a pytree whose floating-point arrays are the weights. Or a function of no
             arguments that returns one: its arrays are then made on their own devices, never all in one place.
         loss_fn: Maps the model and one micro-batch to a loss, or a loss and a dict of metrics. A
-            parameter named `key` gets a fresh random key, and one named `training` a static bool.
-            Without it the trainer only predicts.
+            parameter named `key` gets a fresh random key, one named `training` a static bool, and one
+            named `update` the number of updates so far. Without it the trainer only predicts.
         optimizer: Any Optax transformation. It works in float32, and is offered `value=loss`.
             Without it the trainer evaluates, predicts and plans.
         micro_batches: Parts of each batch, over all replicas.
@@ -103,6 +107,28 @@ class Trainer:
         self._store, self._structure = runner.store, runner.computation.structure
         self._checkpoints = RunCheckpoints(runner, position)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        # A subclass may have attributes of these names for itself.
+        if type(self) is Trainer and name in (*_FIXED_WHEN_BUILT, "layout", "learning_rate"):
+            raise AttributeError(
+                f"A trainer's {name} cannot be assigned. Change a rate or the EMA's decay through "
+                "trainer.hyperparameters, and the layout with with_layout. For anything else, build a new Trainer "
+                "from trainer.model."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def hyperparameters(self) -> MutableMapping[str, Value]:
+        """What `optax.inject_hyperparams` holds, and "ema" if the decay is a number.
+
+        A value that is assigned counts from the next update on, and compiles nothing. Checkpoints keep it.
+        """
+        return self._runner.hyperparameters
+
+    @hyperparameters.setter
+    def hyperparameters(self, values: Mapping[str, Value]) -> None:
+        self._runner.hyperparameters.update(values)
+
     @property
     def layout(self) -> Layout:
         return self._runner.layout
@@ -136,6 +162,7 @@ class Trainer:
                     f"{new.dtype}{list(new.shape)}. Make a new Trainer for it."
                 )
             sources[position] = as_source(new)
+        warn_of_other_settings(self._structure.settings, settings_of(model))
         store.replace_model({position: store.home(position).fill(source) for position, source in sources.items()})
 
     @property
@@ -165,7 +192,7 @@ class Trainer:
         """One weight update, from a pytree of arrays whose rows divide into the micro-batches.
 
         Returns:
-            "loss" and the metrics (unscaled means over the batch, from before the update),
+            "loss" and the metrics (over the batch, unscaled, from before the update),
             "micro_losses", "grad_norm" and any injected hyperparameters. A loss scale adds the next
             "loss_scale"; a dynamic one also "skipped" and the total "skipped_updates".
         """
@@ -211,7 +238,7 @@ class Trainer:
             checkpoint_dir: Saves there after each epoch, at intervals, and on Ctrl-C, SIGTERM or an error,
                 and resumes from there if it is ahead of this trainer.
             checkpoint_every: The interval in updates; by default 1,000.
-            keep_checkpoints: How many of the latest stay; by default 3.
+            keep_checkpoints: How many of the latest stay; by default 3. `EarlyStopping`'s best epoch stays too.
             checkpoint_frozen: With False, checkpoints leave out the frozen weights, as `save` does.
             callbacks: See `ipujax.callbacks`.
             progress: Shows a bar, or plain lines when the output is no terminal.
@@ -253,6 +280,7 @@ class Trainer:
         *,
         ema: bool = False,
         batch_size: int | None = None,
+        key: jax.Array | None = None,
     ) -> Any:
         """`fn(model, inputs)`, by default `model(inputs)`, in eval mode, as NumPy arrays in the inputs' order.
 
@@ -261,10 +289,11 @@ class Trainer:
             fn: It must give one output row for each input row. It may take `key` and `training`.
             ema: Uses the averaged weights.
             batch_size: Rows in one device call; by default a training batch's, or 32 for each micro-batch.
+            key: Where `fn`'s keys come from. Without it, two calls draw the same ones.
         """
         size = None if batch_size is None else whole_number("batch_size", batch_size)
         return inference.predict(
-            self._runner, inputs, inference.call_model if fn is None else fn, flag("ema", ema), size
+            self._runner, inputs, inference.call_model if fn is None else fn, flag("ema", ema), size, key
         )
 
     @outside_any_mesh

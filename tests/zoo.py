@@ -157,6 +157,18 @@ def column(*values):
     return np.array(values, np.float32)
 
 
+def logged_events(folder):
+    """The step, tag and value of every scalar in a folder of TensorBoard's files."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    raw, found = b"".join(path.read_bytes() for path in sorted(folder.iterdir())), []
+    while raw:  # each record is a length, a checksum, the event and a checksum
+        size = int.from_bytes(raw[:8], "little")
+        event, raw = Event.FromString(raw[12 : 12 + size]), raw[16 + size :]
+        found += [(event.step, value.tag, value.simple_value) for value in event.summary.value]
+    return found
+
+
 def start_python(*arguments, **options):
     """A new process, which has one device until it asks for more."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TypeVar
 
 import jax
+import numpy as np
 
 from ipujax._checkpoints.manifest import Json
 from ipujax._checkpoints.reader import CheckpointReader, checksums, shape_of_entry
 from ipujax._checkpoints.writer import Contents
+from ipujax._hosts import say
 from ipujax._state.arrays import HeldArray, Part
 from ipujax._state.model import ModelStructure
 from ipujax._state.names import leaf_names, require_distinct
@@ -52,7 +54,9 @@ class StateFiles:
         left_out = {} if frozen else {MODEL + name: arrays.pop(MODEL + name) for name in self.structure.untrainable()}
         if snapshot:
             arrays = {name: a if positions[name] in unchanging else _Snapshot(a) for name, a in arrays.items()}
-        return Contents(arrays, left_out, {"settings": self._settings(), **record}, own_record)
+        return Contents(
+            arrays, left_out, {"settings": self._settings(), "first_scale": self._first_scale(), **record}, own_record
+        )
 
     def open(self, path: Path) -> CheckpointReader:
         return CheckpointReader(path, self._positions())
@@ -74,12 +78,21 @@ class StateFiles:
                     stacklevel=4,
                 )
         self.store.replace(arrays | fresh)
+        self._name_what_has_no_effect(None if fresh else reader.manifest.record.get("first_scale"))
 
-    def restore_model(self, reader: CheckpointReader) -> None:
-        """The model's arrays alone. The average starts again from them."""
-        found = {name: shape for name, shape in reader.shapes.items() if name.startswith(MODEL)}
-        positions = {name: position for name, position in self._positions().items() if name.startswith(MODEL)}
-        self.store.replace_model(self._read(reader, found, positions))
+    def _name_what_has_no_effect(self, saved_first_scale: float | None) -> None:
+        seed = np.asarray(jax.random.key_data(jax.random.key(self.rule.seed)))
+        if not np.array_equal(self.store.read([self.store.positions.random.seed])[0].whole(), seed):
+            say(f"The checkpoint's random streams go on, so seed={self.rule.seed} has no effect.")
+        if (first := self._first_scale()) is not None and saved_first_scale not in (None, first):
+            say(f"The checkpoint's loss scale goes on, so the initial scale of {first:g} has no effect.")
+
+    def restore_model(self, reader: CheckpointReader, with_average: bool = False) -> None:
+        """The model's arrays alone. The average starts again from them, unless it is read too."""
+        wanted = (MODEL, "ema/", "ema.") if with_average else (MODEL,)
+        found = {name: shape for name, shape in reader.shapes.items() if name.startswith(wanted)}
+        positions = {name: position for name, position in self._positions().items() if name.startswith(wanted)}
+        (self.store.replace if with_average else self.store.replace_model)(self._read(reader, found, positions))
 
     def _read(
         self, reader: CheckpointReader, found: Mapping[str, jax.ShapeDtypeStruct], positions: Mapping[str, int]
@@ -120,9 +133,13 @@ class StateFiles:
             ema=shapes.ema and EmaState._make(["ema.updates", [f"ema/{name}" for name in own.weights]]),
             scale=shapes.scale and ScaleState._make(f"scale.{field}" for field in ScaleState._fields),
             updates="updates",
+            ema_rate=None,  # the record has it, with the other hyperparameters
         )
         require_distinct(flat := jax.tree.leaves(names))
         return {name: position for position, name in enumerate(flat)}
+
+    def _first_scale(self) -> float | None:
+        return None if self.rule.loss_scale is None else float(start_scale(self.rule.loss_scale).loss_scale)
 
     def _settings(self) -> Json:
         kind = None if self.rule.loss_scale is None else type(self.rule.loss_scale).__name__

@@ -1,18 +1,20 @@
 """Checkpoint folders: replacing one whole, and the numbered ones that `fit` keeps."""
 
+import json
 import os
 import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ipujax._checkpoints.manifest import MANIFEST, is_checkpoint
+from ipujax._checkpoints.manifest import MANIFEST, Json, is_checkpoint
 
 ARRAYS = "arrays"
 
+_NOTE = ".since-last-checkpoint.json"
 _NUMBERED = re.compile(r"update-(\d+)")
 
 
@@ -71,12 +73,30 @@ def checkpoints_in(directory: Path) -> dict[int, Path]:
     return {int(match[1]): entry for entry in entries if (match := _NUMBERED.fullmatch(entry.name))}
 
 
-def prune(directory: Path, keep: int) -> None:
-    """Each is renamed first, so that a kill leaves no half of it to be found."""
+def prune(directory: Path, keep: int, needed_by: Callable[[Path], Iterable[int]]) -> None:
+    """Leaves the last `keep`, and those that they need. Each is renamed first, so that a kill leaves no half of it."""
+    (directory / _NOTE).unlink(missing_ok=True)
     for leftover in list(directory.glob(".update-*")):
         discard(leftover)
-    for _, old in sorted(checkpoints_in(directory).items())[:-keep]:
-        discard(old.rename(partial_of(old)))
+    found = sorted(checkpoints_in(directory).items())
+    needed = {updates for _, latest in found[-keep:] for updates in needed_by(latest)}
+    for updates, old in found[:-keep]:
+        if updates not in needed:
+            discard(old.rename(partial_of(old)))
+
+
+def write_note(directory: Path, note: Json) -> None:
+    """It lasts until the next numbered checkpoint."""
+    partial = partial_of(directory / _NOTE)
+    partial.write_text(json.dumps(note), encoding="utf-8")
+    partial.replace(directory / _NOTE)
+
+
+def read_note(directory: Path) -> Json | None:
+    try:
+        return json.loads((directory / _NOTE).read_bytes())
+    except (FileNotFoundError, ValueError):  # a power cut may leave it empty
+        return None
 
 
 def require_writable(directory: Path) -> None:

@@ -42,7 +42,7 @@ class Offered(NamedTuple):
 def load(structure: ModelStructure, store: StateStore, source: object, only: Filter) -> list[str]:
     """Checks every path, shape and type, and then copies the arrays in. It returns their paths."""
     path = local_path("source", source) if isinstance(source, str | os.PathLike) else None
-    offered = _in_memory(source, structure.settings) if path is None else _on_disk(path, structure.names.flat)
+    offered = _in_memory(source, structure.other_leaves) if path is None else _on_disk(path, structure.names.flat)
     matched = _match(structure, store.shapes.model.flat, offered, only)
     if path is not None and not path.is_file() and store.has_values:
         for array in matched.values():  # damage must be found before anything is overwritten

@@ -77,7 +77,7 @@ def find_fault(
             return fault
 
     def finish(state: State, terms: Terms, losses: list[Results]) -> tuple[Arrays, State]:
-        figures, counts, _ = summarise(jax.tree.map(lambda *each: jnp.stack(each), *losses))
+        figures, counts, *_ = summarise(jax.tree.map(lambda *each: jnp.stack(each), *losses))
         count: jax.Array | int = 1 if rule.reduction == "sum" else rule.micro_batches
         if counts["loss"] is not None:
             count = nonzero(counts["loss"])

@@ -1,25 +1,39 @@
 """Checkpoints of a run: the state and the position together, by name or numbered in a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+
+import jax
 
 from ipujax._checkpoints import folders
 from ipujax._checkpoints.checkpoint import StateFiles
-from ipujax._checkpoints.manifest import Json, is_checkpoint
+from ipujax._checkpoints.manifest import Json, is_checkpoint, read_manifest
 from ipujax._checkpoints.writer import CheckpointWriter, Contents
+from ipujax._fit.calls import FitCall
 from ipujax._fit.position import Position
-from ipujax._hosts import failing_together, from_each, is_first
+from ipujax._hosts import failing_together, from_each, is_first, say
 from ipujax._layout import Layout
 from ipujax._running.runner import Runner
+from ipujax._state.arrays import HeldArray
+from ipujax._state.hyperparameters import Plain, differing
 from ipujax.schedules._lookup import name_of
+
+
+class KeptModel(NamedTuple):
+    """The model and its average at some update: in that update's checkpoint, or else as copies."""
+
+    update: int
+    copies: Mapping[int, HeldArray] | None = None
 
 
 class RunCheckpoints:
     def __init__(self, runner: Runner, position: Position) -> None:
         self._files = StateFiles(runner.computation.structure, runner.rule, runner.store)
         self._runner, self._position, self.writer = runner, position, CheckpointWriter()
+        self._directory: Path | None = None  # while a call of `fit` uses one
 
     def save(self, path: Path, frozen: bool) -> None:
         self.writer.write(path.resolve(), self._contents(frozen, snapshot=False))
@@ -27,7 +41,10 @@ class RunCheckpoints:
     def _contents(self, frozen: bool, snapshot: bool) -> Contents:
         common, own = self._position.records()
         executor = {"name": self._runner.executor_name, "layout": _arrangement(self._runner.layout)}
-        return self._files.contents(common | {"executor": executor}, own, frozen=frozen, snapshot=snapshot)
+        values = {"built": self._runner.hyperparameters.as_built(), "now": self._runner.hyperparameters.assignable()}
+        return self._files.contents(
+            common | {"executor": executor, "hyperparameters": values}, own, frozen=frozen, snapshot=snapshot
+        )
 
     def _keep_executor(self, record: Json) -> None:
         """Under the same layout, "auto" goes on as it began. A checkpoint that does not say was made in lock-step."""
@@ -43,9 +60,41 @@ class RunCheckpoints:
             self._files.restore_model(reader)
             return
         self._files.restore(reader)
-        self._keep_executor(reader.manifest.record)
-        directory = reader.path.parent.resolve()
-        self._position.restore(reader.manifest.record, reader.manifest.processes, directory, by_name)
+        record, hyperparameters = reader.manifest.record, self._runner.hyperparameters
+        self._keep_executor(record)
+        saved = record.get("hyperparameters", {})
+        hyperparameters.take(saved.get("now", {}))
+        now = hyperparameters.assignable()
+        self._position.restore(record, reader.manifest.processes, reader.path.parent.resolve(), by_name, now)
+        if not self._position.has_calls_to_replay:
+            hyperparameters.take(_newly_given(saved.get("built", now), hyperparameters.as_built(), aloud=True))
+
+    def resume_hyperparameters(self, call: FitCall, given: Plain, aloud: bool) -> None:
+        """Sets them as that call left them, apart from those that the script now starts it with other values of."""
+        self._runner.hyperparameters.take(call.last_values | _newly_given(call.first_values, given, aloud))
+        call.first_values = given
+
+    def keep(self, instead_of: KeptModel | None, copy_if_unsaved: bool) -> KeptModel:
+        """Keeps the present model and its average, for `go_back_to`."""
+        store = self._runner.store
+        if self._directory is not None:
+            self._position.keep(store.updates, instead_of=instead_of.update if instead_of else None)
+            return KeptModel(store.updates)
+        positions = jax.tree.leaves((store.positions.model, store.positions.ema))
+        return KeptModel(store.updates, store.copies(positions) if copy_if_unsaved else None)
+
+    def go_back_to(self, kept: KeptModel) -> bool:
+        """False if it is gone. The optimizer's state and the counts stay."""
+        if kept.update == self._runner.store.updates:
+            return True
+        if kept.copies is not None:
+            self._runner.store.replace(kept.copies)
+            return True
+        self.writer.wait()
+        if self._directory is None or not (path := folders.numbered_path(self._directory, kept.update)).exists():
+            return False
+        self._files.restore_model(self._files.open(path), with_average=True)
+        return True
 
     @contextmanager
     def using(self, directory: Path) -> Iterator[Path | None]:
@@ -61,6 +110,8 @@ class RunCheckpoints:
                 if is_first():
                     claim.enter_context(folders.claimed(directory))
             claim.callback(self.writer.wait_alone)
+            claim.callback(setattr, self, "_directory", None)
+            self._directory = directory.resolve()
             yield self._resume(directory)
 
     def _resume(self, directory: Path) -> Path | None:
@@ -87,10 +138,26 @@ class RunCheckpoints:
         contents = self._contents(frozen, snapshot=in_background)
         path, prune = (
             folders.numbered_path(directory, self._files.store.updates),
-            partial(folders.prune, directory, keep),
+            partial(folders.prune, directory, keep, _kept_by),
         )
         self._position.note_saved_in(directory)
         (self.writer.start if in_background else self.writer.write)(path, contents, prune)
+
+
+def _newly_given(began: Plain, given: Plain, aloud: bool) -> Plain:
+    names = differing(given, began)
+    for name in names if aloud else ():
+        say(f"The saved run began with {name}={began[name]!r}. This script's {given[name]!r} counts from here on.")
+    return {name: given[name] for name in names}
+
+
+def _kept_by(checkpoint: Path) -> list[int]:
+    """The best epochs of its last call of `fit` that had any."""
+    try:
+        calls = read_manifest(checkpoint).record["fits"]
+    except (OSError, ValueError, KeyError):  # no run resumes from a damaged one
+        return []
+    return next((call["kept"] for call in reversed(calls) if call.get("kept")), [])
 
 
 def _arrangement(layout: Layout) -> str:

@@ -4,12 +4,15 @@ import base64
 import json
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from ipujax._checkpoints.manifest import Json
+from ipujax._fit import checksums
 from ipujax._fit.prefetch import Prefetcher
+from ipujax._hosts import say
 from ipujax._running.batch import Batch, as_batch
 from ipujax.data import Batches
 
@@ -17,11 +20,18 @@ _END = object()
 
 
 class Cursor(NamedTuple):
-    """A place in a source: passes finished, batches taken from this one, and the iterator's own state."""
+    """A place in a source: passes finished, batches taken from this one, and the iterator's own state.
+
+    Attributes:
+        rows: Of the last batch taken.
+        checksum: Of the batches taken from this pass or, for `Batches`, of their arrays. None if it is not known.
+    """
 
     passes: int = 0
     taken: int = 0
     state: object = None
+    rows: int | None = None
+    checksum: int | None = None
 
     def as_json(self) -> Json:
         state: Json
@@ -32,14 +42,19 @@ class Cursor(NamedTuple):
                 state = json.loads(json.dumps({"json": self.state}))
             except TypeError:  # nothing is pickled, so such a source is skipped forward instead
                 state = {"json": None}
-        return {"passes": self.passes, "taken": self.taken, "iterator": state}
+        return {
+            "passes": self.passes,
+            "taken": self.taken,
+            "iterator": state,
+            "rows": self.rows,
+            "checksum": self.checksum,
+        }
 
     @classmethod
     def from_json(cls, record: Json) -> Self:
         state = record["iterator"]
-        return cls(
-            record["passes"], record["taken"], base64.b64decode(state["bytes"]) if "bytes" in state else state["json"]
-        )
+        own = base64.b64decode(state["bytes"]) if "bytes" in state else state["json"]
+        return cls(record["passes"], record["taken"], own, record.get("rows"), record.get("checksum"))
 
 
 class Item(NamedTuple):
@@ -54,12 +69,14 @@ class Feed:
         dropped: Rows left out of each batch that did not divide, for the caller to report and clear.
         failed: Whether reading raised, so that it cannot go on.
         cursor: How far the source has been read, which may be ahead of training.
+        checked: Whether its cursors get checksums.
     """
 
     def __init__(
-        self, data: Iterable[object], cursor: Cursor, updates_per_epoch: int | None, micro_batches: int
+        self, data: Iterable[object], cursor: Cursor, updates_per_epoch: int | None, micro_batches: int, checked: bool
     ) -> None:
-        self.data, self.cursor = data, cursor
+        self.data, self.cursor, self.checked = data, cursor, checked
+        self._rows_before_restoring: int | None = None
         self._updates_per_epoch, self._micro_batches = updates_per_epoch, micro_batches
         self.dropped: deque[tuple[int, int]] = deque()
         self.failed = False
@@ -85,7 +102,7 @@ class Feed:
         """
         if not ours and not isinstance(self.data, Batches):
             return False
-        passes, taken, state = self.cursor
+        passes, taken, state, rows, checksum = self.cursor
         self._iterator = self._open()
         if hasattr(self._iterator, "set_state") and (state is not None or not taken):
             try:
@@ -98,6 +115,10 @@ class Feed:
                     f"The checkpoint's data position does not suit this data: {error} To train on other data, "
                     "restore with weights_only=True and use a new checkpoint_dir."
                 ) from error
+            if not isinstance(self.data, Batches):
+                self._rows_before_restoring = rows if restored else None
+            elif restored and checksum is not None and checksum != self._checksum_of_arrays:
+                _warn_of_other_data("These Batches have other values than the saved run's", taken)
             return True
         once = self._iterator is self.data
         if not ours or (once and not restored):  # a live iterator is where it was left
@@ -113,11 +134,39 @@ class Feed:
         for _ in range(replayed):
             deque(self._iterator, maxlen=0)
             self._iterator = self._open()
-        if any(next(self._iterator, _END) is _END for _ in range(taken)):
-            raise ValueError(
-                f"Training had taken {taken} batches of a pass, but the data has fewer. Pass the same data."
-            )
+        self._skip(self._iterator)
         return True
+
+    def _skip(self, iterator: Iterator[object]) -> None:
+        saved, checksum, rows = self.cursor, 0, 0
+        for _ in range(saved.taken):
+            if (raw := next(iterator, _END)) is _END:
+                raise ValueError(
+                    f"Training had taken {saved.taken} batches of a pass, but the data has fewer. Pass the same data."
+                )
+            if saved.checksum is not None:
+                batch = as_batch(raw, empty_allowed=True)
+                checksum, rows = checksums.in_order(batch, checksum), batch.rows
+        if saved.checksum not in (None, checksum):
+            other_size = f"The batch size is {rows}, but was {saved.rows} in the saved run"
+            _warn_of_other_data("The data is not the saved run's" if rows == saved.rows else other_size, saved.taken)
+            self.cursor = saved._replace(rows=rows, checksum=checksum)
+
+    @cached_property
+    def _checksum_of_arrays(self) -> int | None:
+        return checksums.of_arrays(self.data) if isinstance(self.data, Batches) else None
+
+    def _advance(self, batch: Batch, state: object) -> None:
+        if self._rows_before_restoring not in (None, batch.rows):
+            say(
+                f"The saved run's last batch had {self._rows_before_restoring} rows, and the next has {batch.rows}. If "
+                "the batch size has changed, the source's saved position may repeat or miss rows."
+            )
+        passes, taken, _, _, earlier = self.cursor
+        checksum = self._checksum_of_arrays if self.checked else None
+        if self.checked and state is None and (earlier is not None or not taken):
+            checksum = checksums.in_order(batch, earlier or 0)
+        self.cursor, self._rows_before_restoring = Cursor(passes, taken + 1, state, batch.rows, checksum), None
 
     def epoch(self, done: int, ahead: int) -> Generator[Item, None, None]:
         """The rest of an epoch that has made `done` updates. Items not yet consumed are yielded again."""
@@ -157,8 +206,7 @@ class Feed:
                     return
                 continue
             state = self._iterator.get_state() if hasattr(self._iterator, "get_state") else None
-            self.cursor = Cursor(self.cursor.passes, self.cursor.taken + 1, state)
-            batch = as_batch(raw, empty_allowed=True)
+            self._advance(batch := as_batch(raw, empty_allowed=True), state)
             if extra := batch.rows % self._micro_batches:
                 self.dropped.append((extra, batch.rows))
             if batch.rows > extra:
@@ -178,3 +226,36 @@ class Feed:
             "that can be iterated again, such as ipujax.data.Batches or a list, or an endless generator with "
             "updates_per_epoch=."
         )
+
+
+def _warn_of_other_data(difference: str, taken: int) -> None:
+    warnings.warn(
+        f"{difference}. Training still goes on after the {taken} batch(es) that it had taken of this pass, so rows may "
+        "be repeated or missed. To start the data afresh, restore with weights_only=True and use a new checkpoint_dir.",
+        stacklevel=3,
+    )
+
+
+def in_groups(items: Iterator[Item], size: int, left: Callable[[], float], keep_whole: bool) -> Iterator[list[Item]]:
+    """Runs of `size` batches of one shape. Other batches come singly, so that a shape has two programs at most.
+
+    The batches before a bad one still come, as they would one at a time, unless their group is to be kept whole.
+    """
+    group: list[Item] = []
+    try:
+        for item in items:
+            if group and item.batch.signature != group[0].batch.signature:
+                yield from ([single] for single in group)
+                group = []
+            group.append(item)
+            if left() < size:
+                yield from ([single] for single in group)
+                group = []
+            elif len(group) == size:
+                yield group
+                group = []
+    except Exception:
+        if not keep_whole:
+            yield from ([single] for single in group)
+        raise
+    yield from ([single] for single in group)

@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
@@ -11,23 +11,28 @@ from typing import cast
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
+from ipujax._fit import checksums
+from ipujax._fit.calls import Event
 from ipujax._fit.checkpoints import RunCheckpoints
-from ipujax._fit.feed import Feed, Item
+from ipujax._fit.feed import Feed, Item, in_groups
+from ipujax._fit.health import Health
+from ipujax._fit.hooks import Hooks
 from ipujax._fit.options import FitOptions
-from ipujax._fit.position import Position
+from ipujax._fit.position import Position, Standing
 from ipujax._fit.progress import Reporter
+from ipujax._fit.stalls import Stalled, StallWatch
 from ipujax._hosts import is_first, largest, say
 from ipujax._limits import MOST_READ_AHEAD
 from ipujax._reports.history import History
-from ipujax._running.inference import evaluate
-from ipujax._running.means import Logs, as_logged
+from ipujax._running.batch import as_batch
+from ipujax._running.inference import evaluate, finite_batches
 from ipujax._running.runner import Runner
+from ipujax._running.totals import Logs, as_logged
 from ipujax._signals import STOPPING, held_back
-from ipujax._state.figures import Report
+from ipujax._state.figures import Combine, Report
+from ipujax._state.hyperparameters import Plain
 from ipujax.data import Batches
-from ipujax.optim import DynamicScale
 
 
 class Fit:
@@ -37,7 +42,7 @@ class Fit:
         self, trainer: object, runner: Runner, position: Position, checkpoints: RunCheckpoints, options: FitOptions
     ) -> None:
         self.trainer, self.runner, self.position, self.options = trainer, runner, position, options
-        self._checkpoints = checkpoints
+        self._checkpoints, self._directory = checkpoints, options.checkpoint_dir
         self._length = options.updates_per_epoch or _count_updates(options.data, runner.rule.micro_batches)
         self._updates_per_call = min(options.updates_per_execution, self._length or options.updates_per_execution)
         if (ahead := self._updates_per_call * max(options.prefetch, 1)) > MOST_READ_AHEAD:
@@ -45,74 +50,79 @@ class Fit:
                 f"updates_per_execution and prefetch would hold {ahead:,} batches at once, and are limited to at most "
                 f"{MOST_READ_AHEAD:,}. Lower one of them."
             )
-        self._unsaved = self._stop = self._told_of_floor = False
+        self._health, self._stalls = Health(runner, self._directory is not None), StallWatch()
+        self._has_moved = self._has_stalled = self._knows_validation = False
         self._signals: list[int] = []
 
     @cached_property
     def _feed(self) -> Feed:
         """Made only once there is work, since making it moves the position."""
-        return self.position.feed_of(self.options.data, self.options.updates_per_epoch, self.runner.rule.micro_batches)
+        data, length, parts = self.options.data, self.options.updates_per_epoch, self.runner.rule.micro_batches
+        with self._stalls.waiting():
+            return self.position.feed_of(data, length, parts, checked=self._directory is not None)
 
     def run(self) -> History:
-        directory = self.options.checkpoint_dir
+        directory, given = self._directory, self.runner.hyperparameters.assignable()
         with ExitStack() as cleanup:
             resumed = None if directory is None else cleanup.enter_context(self._checkpoints.using(directory))
-            self._begin(resumed)
+            standing = self._begin(resumed, given)
             if directory is not None:
                 self._signals = cleanup.enter_context(held_back(*STOPPING, patience=1))
+                cleanup.enter_context(self._stalls.watching(self._signals))
                 cleanup.callback(self._checkpoints.writer.wait_alone)  # before a signal can end the process
-            for name, callback in self._named_callbacks():
-                if name in self._entry.callbacks and hasattr(callback, "set_state"):
-                    callback.set_state(self._entry.callbacks[name])
+            for callback in self.options.callbacks:
                 cleanup.callback(getattr(callback, "close", lambda: None))
             cleanup.callback(self._reporter.close)
-            self._call("on_start")
-            self._say_what_is_left(resumed)
-            self._train_to_the_end()
+            self._hooks.take_over(was_restored=standing is Standing.RESUMED)
+            if standing is Standing.OVER:  # its callbacks would see the weights of a later call
+                self._say_what_is_left(resumed)
+            else:
+                self._hooks.start()
+                self._say_what_is_left(resumed)
+                if not self._train_to_the_end():
+                    return self._history
+            self.position.leave_call(self.options.data, self.runner.hyperparameters.assignable())
         return self._history
 
-    def _begin(self, resumed: Path | None) -> None:
+    def _begin(self, resumed: Path | None, given: Plain) -> Standing:
         options, store = self.options, self.runner.store
         store.require_values()
-        directory = None if options.checkpoint_dir is None else options.checkpoint_dir.resolve()
-        self._entry = self.position.enter_call(directory, options.epochs, options.max_updates, resumed is not None)
-        self._last_epoch = self._entry.last_epoch
+        directory = None if self._directory is None else self._directory.resolve()
+        self._call, standing = self.position.enter_call(directory, options, given, resumed is not None)
+        if standing is not Standing.LIVE:
+            self._checkpoints.resume_hyperparameters(self._call, given, aloud=standing is Standing.RESUMED)
+        self._hooks = Hooks(self.trainer, store, options.callbacks, self._call, directory)
         self._updates = self._saved_at = store.updates  # counted here too, as reading the store's waits for the devices
         self._history = History(self._updates)
-        self._reporter = Reporter(self._last_epoch, self._length, options.progress and is_first())
+        self._reporter = Reporter(self._call.last_epoch, self._length, options.progress and is_first())
+        return standing
 
-    def _train_to_the_end(self) -> None:
-        directory, writer = self.options.checkpoint_dir, self._checkpoints.writer
+    def _train_to_the_end(self) -> bool:
+        """False if a signal came first."""
         try:
-            if directory is not None and self._has_work():
-                self._checkpoints.require_writable(directory)
+            if self._directory is not None and self._has_work():
+                self._checkpoints.require_writable(self._directory)
+                self._hooks.note_where_logs_begin()
+            self._hooks.deliver_all()
             while self._has_work():
                 self._epoch()
             if self._should_stop() and self._signals:
                 self._save()
-                say(f"Interrupted at update {self._updates}; run again to resume from {directory}.")
-                return
+                say(f"Interrupted at update {self._updates}; run again to resume from {self._directory}.")
+                return False
+            self._hooks.end()
         except BaseException:
-            # Other processes may be anywhere, and saving needs them all.
-            if jax.process_count() == 1 and directory is not None and self._unsaved and self.runner.store.is_finite():
-                writer.wait_alone()
-                self._save()
+            self._save_after_an_error()
             raise
-        replacements = self.runner.store.replacements
-        self._call("on_end")
-        self._unsaved |= self.runner.store.replacements != replacements  # a callback loaded other weights
         self._save()
-        self.position.leave_call()
+        return True
 
     def _has_work(self) -> bool:
-        return self.position.epochs < self._last_epoch and not self._should_stop()
-
-    def _named_callbacks(self) -> list[tuple[str, object]]:
-        return [(f"{index}:{type(each).__name__}", each) for index, each in enumerate(self.options.callbacks)]
+        return self.position.epochs < self._call.last_epoch and not self._should_stop()
 
     def _say_what_is_left(self, resumed: Path | None) -> None:
-        position = self.position
-        epochs = 0 if self._stop or self._updates_left() <= 0 else max(self._last_epoch - position.epochs, 0)
+        position, is_over = self.position, self._hooks.wants_stop or self._updates_left() <= 0
+        epochs = 0 if is_over else max(self._call.last_epoch - position.epochs, 0)
         left = f"{epochs} epoch(s)"
         if self._length:
             updates = min(epochs * self._length - position.updates_in_epoch, self._updates_left())
@@ -124,103 +134,108 @@ class Fit:
 
     def _should_stop(self) -> bool:
         """The processes of a job agree on it. It raises once a checkpoint is known to have failed."""
-        if self.options.checkpoint_dir is not None or self.options.callbacks:
-            writer = self._checkpoints.writer
-            news = np.array([max(self._signals, default=0), self._stop, writer.has_failed], np.int32)
-            number, stop, failed = largest(news).tolist()
+        hooks, writer = self._hooks, self._checkpoints.writer
+        if self._directory is not None or self.options.callbacks:
+            news = [max(self._signals, default=0), hooks.wants_stop, self._has_stalled, writer.has_failed]
+            number, stop, stalled, failed = largest(np.array(news, np.int32)).tolist()
+            hooks.wants_stop, self._has_stalled = bool(stop), bool(stalled)
             if failed:
                 writer.wait()
             if number:
                 self._signals[:] = [number]
-            if number or stop:
-                return True
-        return self._updates_left() <= 0
+        return bool(self._signals) or hooks.wants_stop or self._updates_left() <= 0
 
     def _updates_left(self) -> float:
         return (self.options.max_updates or math.inf) - self._updates
 
     def _epoch(self) -> None:
-        runner, options, position, size = self.runner, self.options, self.position, self._updates_per_call
+        try:
+            if self._train_on_epoch():
+                self._should_stop()  # learns of another process's stall
+                if not self._has_stalled:
+                    self._end_epoch()
+        except Stalled:
+            self._has_stalled = True
+            self._should_stop()  # the others ask after each read
+
+    def _train_on_epoch(self) -> bool:
+        """False if it stopped before the data ended."""
+        options, position, size = self.options, self.position, self._updates_per_call
+        # Callbacks act between device calls, so a run that is resumed must make the same calls.
+        keep_whole = self._directory is not None and bool(options.callbacks)
         with closing(self._feed.epoch(position.updates_in_epoch, options.prefetch * size)) as items:
-            for group in _groups(items, size, self._updates_left):
+            for group in in_groups(self._stalls.reading(items), size, self._updates_left, keep_whole):
                 # Stopping only once more data is known to exist lets a finished epoch end properly.
                 if self._should_stop():
-                    return
-                if self._updates - self._saved_at >= (options.checkpoint_every or 1000):
+                    return False
+                is_due = self._updates - self._saved_at >= (options.checkpoint_every or 1000)
+                if is_due or (self._updates in self._call.kept and self._is_unsaved):
                     self._save(in_background=True)
                 self._train(group)
                 if self._updates_left() <= 0 and position.updates_in_epoch != self._length:
-                    return
+                    return False
+        return True
+
+    def _end_epoch(self) -> None:
+        position = self.position
         self._report_dropped_rows()
-        if not runner.store.is_finite():
-            raise self._diverged("a weight or running statistic")
-        logs = {"loss": float("nan")} | position.means.result()  # NaN if every update was skipped
-        if options.validation is not None:
-            logs |= {f"val_{k}": v for k, v in evaluate(runner, options.validation, False, "validation").items()}
+        self._health.check_state()
+        logs = {"loss": float("nan")} | position.totals.result()  # NaN if every update was skipped
+        if self.options.validation is not None:
+            scores = evaluate(self.runner, self._validation_batches(), False, "validation", keep_rows=False)
+            logs |= {f"val_{name}": value for name, value in scores.items()}
         with held_back(*STOPPING):
             done = position.updates_in_epoch
             position.finish_epoch(self._feed.end_epoch())
-            self._unsaved = True
+            self._has_moved = True
+            self._hooks.announce(Event("on_epoch", position.epochs, dict(logs)))
         self._history._add_epoch(position.epochs, self._updates, logs)
         self._reporter.end_epoch(position.epochs, done, logs)
-        self._call("on_epoch", position.epochs, dict(logs))
-        self._save(in_background=position.epochs < self._last_epoch)
+        self._hooks.deliver_next()
+        self._should_stop()
+        if not self._hooks.wants_stop:  # otherwise the last checkpoint follows
+            self._save(in_background=position.epochs < self._call.last_epoch)
+
+    def _validation_batches(self) -> Iterator[object]:
+        """The first pass compares them with the saved run's, if some callback may remember their scores."""
+        batches, checksum = finite_batches(self.options.validation, "validation"), 0
+        remembered = self._directory is not None and any(record.has_state for record in self._call.callbacks)
+        compares = remembered and is_first() and not self._knows_validation
+        # With several processes the others would be left waiting inside the evaluation.
+        for batch in self._stalls.reading(batches) if jax.process_count() == 1 else batches:
+            checksum += checksums.in_any_order(as_batch(batch, empty_allowed=True)) if compares else 0
+            yield batch
+        if compares:
+            if self._call.validation not in (None, checksum):
+                warnings.warn(
+                    "The validation data is not that of the saved run, but any best score that a callback remembers "
+                    "is. To count afresh, restore the checkpoint by name and use a new checkpoint_dir.",
+                    stacklevel=2,
+                )
+            self._call.validation, self._knows_validation = checksum, True
 
     def _train(self, group: list[Item]) -> None:
         runner, position = self.runner, self.position
         self._report_dropped_rows()
         runner.prepare(group[0].batch, len(group))  # compiles, while Ctrl-C still works
-        all_logs, start = [], time.perf_counter()
+        events, start = [], time.perf_counter()
         with held_back(*STOPPING):  # weights and position must move together
             for report in runner.train([item.batch for item in group]):
-                self._updates, self._unsaved = self._updates + 1, True
-                all_logs.append(self._record(report, self._feed.consume()))
+                self._updates, self._has_moved = self._updates + 1, True
+                events.append(Event("on_update", self._updates, self._record(report, self._feed.consume())))
+                self._hooks.announce(events[-1])
         self._history._seconds.append((time.perf_counter() - start) / len(group))
-        for update, logs in enumerate(all_logs, self._updates - len(group) + 1):
-            self._check(update, logs)
-            self._call("on_update", update, logs)
-        self._reporter.advance(len(group), position.epochs + 1, position.updates_in_epoch, position.means)
+        for event in events:
+            self._health.check_update(event.number, event.logs)
+            self._hooks.deliver_next()
+        self._reporter.advance(len(group), position.epochs + 1, position.updates_in_epoch, position.totals)
 
     def _record(self, report: Report, item: Item) -> Logs:
-        logs: Logs = {name: as_logged(value) for name, value in report.figures.items() if name != "micro_losses"}
+        per_row = {"micro_losses", *(name for name, combine in report.others.items() if combine is Combine.ROWS)}
+        logs: Logs = {name: as_logged(value) for name, value in report.figures.items() if name not in per_row}
         self._history._add_update(logs)
-        averaged: dict[str, tuple[ArrayLike, ArrayLike]] = (
-            {"skipped": (logs["skipped"], 1)} if "skipped" in logs else {}
-        )
-        if np.isfinite(logs["loss"]) or not logs.get("skipped"):
-            for name, count in report.counts.items():
-                averaged[name] = logs[name], item.batch.rows if count is None else count
-        self.position.count_update(item.cursor, averaged)
+        self.position.count_update(item, report, logs)
         return logs
-
-    def _check(self, update: int, logs: Logs) -> None:
-        if logs.get("skipped"):
-            rule = self.runner.rule.loss_scale
-            if (
-                isinstance(rule, DynamicScale)
-                and logs["loss_scale"] <= np.float32(rule.minimum)
-                and not self._told_of_floor
-            ):
-                self._told_of_floor = True
-                warnings.warn(
-                    f"Update {update} was skipped, and the loss scale is at its minimum of {logs['loss_scale']:g}. If "
-                    "skips go on, nothing is learnt: check the data for NaN, or lower DynamicScale(minimum=...).",
-                    stacklevel=2,
-                )
-        elif not np.isfinite(logs["loss"]):
-            raise self._diverged("the loss", update)
-        elif not np.isfinite(logs["grad_norm"]) and not self.runner.store.is_finite():
-            raise self._diverged("a weight", update)
-
-    def _diverged(self, what: str, update: int | None = None) -> FloatingPointError:
-        self._unsaved = False
-        kept = " The checkpoints are from before this." if self.options.checkpoint_dir else ""
-        when = f"at update {update}" if update else f"by update {self._updates}"
-        return FloatingPointError(
-            f"Training stopped: {what} is not finite (NaN or inf) {when}.{kept} "
-            "Check the data, lower the learning rate, or in float16 use Precision(loss_scale=optim.DynamicScale()). "
-            "Precision(traps=('invalid', 'overflow', 'divide')) names the operation."
-        )
 
     def _report_dropped_rows(self) -> None:
         while self._feed.dropped:
@@ -233,28 +248,30 @@ class Fit:
                 )
             self._history.dropped_rows += dropped
 
-    def _call(self, hook: str, *arguments: object) -> None:
-        for callback in self.options.callbacks:
-            if hasattr(callback, hook) and getattr(callback, hook)(self.trainer, *arguments):
-                self._stop = True
-        # Kept up to date, so that a callback's own `trainer.save` has it too.
-        named = self._named_callbacks()
-        self._entry.callbacks = {name: each.get_state() for name, each in named if hasattr(each, "get_state")}
+    @property
+    def _is_unsaved(self) -> bool:
+        return self._has_moved or self._hooks.have_news
+
+    def _save_after_an_error(self) -> None:
+        """Other processes may be anywhere, and saving needs them all."""
+        is_sound = not (self._health.has_diverged or self._hooks.failed_midway)
+        if jax.process_count() == 1 and self._directory is not None and self._is_unsaved and is_sound:
+            self._checkpoints.writer.wait_alone()
+            if self.runner.store.is_finite():
+                self._save()
 
     def _save(self, in_background: bool = False) -> None:
         """Unless `in_background`, everything is on disk when it returns."""
-        options = self.options
-        if options.checkpoint_dir is None:
+        if self._directory is None:
             return
         self._checkpoints.writer.wait()
-        if not self._unsaved:
+        if not largest(np.array([self._is_unsaved], np.int32)).any():
             return
-        if not self.runner.store.is_finite():
-            raise self._diverged("a weight or running statistic")
-        self._unsaved, self._saved_at = False, self._updates
+        self._health.check_state()
+        self._has_moved, self._hooks.have_news, self._saved_at = False, False, self._updates
         with held_back(*STOPPING):
-            keep = options.keep_checkpoints or 3
-            self._checkpoints.save_numbered(options.checkpoint_dir, keep, options.checkpoint_frozen, in_background)
+            keep = self.options.keep_checkpoints or 3
+            self._checkpoints.save_numbered(self._directory, keep, self.options.checkpoint_frozen, in_background)
 
 
 def _count_updates(data: Iterable[object], micro_batches: int) -> int | None:
@@ -264,24 +281,3 @@ def _count_updates(data: Iterable[object], micro_batches: int) -> int | None:
         return len(cast(Sized, data))
     except TypeError:
         return None
-
-
-def _groups(items: Iterator[Item], size: int, left: Callable[[], float]) -> Iterator[list[Item]]:
-    """Runs of `size` batches of one shape. Other batches come singly, so that a shape has two programs at most."""
-    group: list[Item] = []
-    try:
-        for item in items:
-            if group and item.batch.signature != group[0].batch.signature:
-                yield from ([single] for single in group)
-                group = []
-            group.append(item)
-            if left() < size:
-                yield from ([single] for single in group)
-                group = []
-            elif len(group) == size:
-                yield group
-                group = []
-    except Exception:  # the batches before a bad one still count, as they would one at a time
-        yield from ([single] for single in group)
-        raise
-    yield from ([single] for single in group)

@@ -5,26 +5,32 @@ its n-th call takes up the n-th entry: it is over if a later one began, and othe
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from copy import copy, deepcopy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import Self
 
 import jax
-from numpy.typing import ArrayLike
+import numpy as np
 
 from ipujax._checkpoints.manifest import Json
-from ipujax._fit.feed import Cursor, Feed
-from ipujax._running.means import Means
+from ipujax._fit.calls import FitCall
+from ipujax._fit.feed import Cursor, Feed, Item
+from ipujax._fit.options import FitOptions
+from ipujax._hosts import say
+from ipujax._running.totals import Logs, Totals
+from ipujax._state.figures import Report
+from ipujax._state.hyperparameters import Plain
 
 
-@dataclass
-class FitCall:
-    first_epoch: int
-    last_epoch: int = 0
-    max_updates: int | None = None
-    callbacks: dict[str, object] = field(default_factory=dict)  # the state of each
+class Standing(Enum):
+    """How a call of `fit` relates to the checkpoint that the trainer resumed from."""
+
+    LIVE = auto()  # it is new, or this process has been in it before
+    RESUMED = auto()  # the checkpoint was written in it
+    OVER = auto()  # the checkpoint was written in a later one
 
 
 class Position:
@@ -32,18 +38,19 @@ class Position:
 
     Attributes:
         epochs: How many are finished.
-        updates_in_epoch, means: What the unfinished one has done.
+        updates_in_epoch, totals: What the unfinished one has done.
     """
 
     def __init__(self) -> None:
-        self.epochs, self.updates_in_epoch, self.means = 0, 0, Means()
+        self.epochs, self.updates_in_epoch, self.totals = 0, 0, Totals()
         self._updates_per_epoch: int | None = None
         self._cursor = Cursor()  # after the last batch that was trained on
         self._calls: list[FitCall] = []
         # Checkpoints hold the fields above.
         self._next_call = 0
+        self._unvisited = range(0)  # the calls that came from a checkpoint, and that this script has not reached
         self._source: Iterable[object] | None = None  # the data that the cursor is about
-        self._restored = False  # then the cursor is about whatever data comes next
+        self._restored = False  # then, with no source, the cursor is about whatever data comes next
         self._feed: Feed | None = None  # the last call's, so that the next can carry on with it
         self._directory: Path | None = None  # the last call's checkpoint folder
         self._own_directories: frozenset[Path] = frozenset()  # all that hold this run
@@ -52,57 +59,88 @@ class Position:
     def fork(self) -> Self:
         """An independent copy. A source that can be read only once goes over to it."""
         other = copy(self)
-        other.means, other._calls = Means(self.means.as_json()), deepcopy(self._calls)
+        other.totals, other._calls = deepcopy((self.totals, self._calls))
         if self._feed is not None and isinstance(self._feed.data, Iterator):
             self._feed = None
         else:
             other._feed = None
         return other
 
-    def enter_call(self, directory: Path | None, epochs: int, max_updates: int | None, resumed: bool) -> FitCall:
-        """The entry of the call of `fit` that is beginning."""
+    @property
+    def has_calls_to_replay(self) -> bool:
+        return bool(self._unvisited)
+
+    def enter_call(
+        self, directory: Path | None, options: FitOptions, values: Plain, resumed: bool
+    ) -> tuple[FitCall, Standing]:
+        """The entry of the call of `fit` that is beginning with these hyperparameters."""
         if not resumed and (directory is None or directory != self._directory):
             self._next_call = len(self._calls)
         self._directory = directory
         index = self._next_call = min(self._next_call, len(self._calls))
-        old = self._calls[index] if index < len(self._calls) else FitCall(self.epochs)
-        call = replace(old, last_epoch=old.first_epoch + epochs, max_updates=max_updates)
-        if index + 1 < len(self._calls) and (call == old or call.last_epoch <= self.epochs):
-            return replace(call, last_epoch=self.epochs)
-        self._calls = [*self._calls[:index], call]
-        return call
+        old = self._calls[index] if index < len(self._calls) else FitCall(self.epochs, first_values=values)
+        call = replace(old, last_epoch=old.first_epoch + options.epochs, max_updates=options.max_updates)
+        standing = Standing.RESUMED if index in self._unvisited else Standing.LIVE
+        self._unvisited = range(index + 1, self._unvisited.stop)
+        is_same = (call.last_epoch, call.max_updates) == (old.last_epoch, old.max_updates)
+        if index + 1 < len(self._calls) and (is_same or call.last_epoch <= self.epochs):
+            if not is_same:
+                say("The saved run is past this fit, so its new epochs or max_updates have no effect.")
+            return replace(call, last_epoch=self.epochs), Standing.OVER
+        self._calls, self._unvisited = [*self._calls[:index], call], range(0)
+        return call, standing
 
-    def leave_call(self) -> None:
+    def leave_call(self, data: Iterable[object], values: Plain) -> None:
+        if self._next_call == len(self._calls) - 1:
+            self._calls[-1].last_values = values
+            if self._restored and self._chosen_from is None:  # it had nothing left, but the cursor is about its data
+                self._source = data
         self._next_call += 1
 
-    def feed_of(self, data: Iterable[object], updates_per_epoch: int | None, micro_batches: int) -> Feed:
+    def keep(self, update: int, instead_of: int | None) -> None:
+        """Has the present call spare that update's checkpoint from pruning."""
+        kept = self._calls[-1].kept
+        if instead_of is not None and instead_of in kept:
+            kept.remove(instead_of)
+        kept.append(update)
+
+    def feed_of(self, data: Iterable[object], updates_per_epoch: int | None, micro_batches: int, checked: bool) -> Feed:
         """Carries on in `data` if the position is about it, and otherwise begins the epoch again with it."""
         feed, same_epochs = self._feed, updates_per_epoch == self._updates_per_epoch
         if feed is not None and not feed.failed and feed.data is data and same_epochs:
+            feed.checked = checked
             return feed
-        if not same_epochs and self._restored and self.updates_in_epoch:
+        restored = self._restored and (self._source is None or self._source is data)
+        if not same_epochs and restored and self.updates_in_epoch:
             raise ValueError(
                 f"The checkpoint is in the middle of an epoch of updates_per_epoch={self._updates_per_epoch}, "
                 f"but this fit has {updates_per_epoch}. Use the same value, or restore with weights_only=True."
             )
-        feed = Feed(data, self._cursor, updates_per_epoch, micro_batches)
-        if not same_epochs or not feed.seek(self._restored, ours=self._restored or data is self._source):
+        if not same_epochs and restored and self._cursor.taken:
+            say(f"The saved run had updates_per_epoch={self._updates_per_epoch}, so the data starts a new pass.")
+        feed = Feed(data, self._cursor, updates_per_epoch, micro_batches, checked)
+        if not same_epochs or not feed.seek(restored, ours=restored or data is self._source):
             self._begin_epoch(feed.start_afresh())
         self._feed, self._source, self._restored, self._updates_per_epoch = feed, data, False, updates_per_epoch
         return feed
 
-    def count_update(self, cursor: Cursor, figures: Mapping[str, tuple[ArrayLike, ArrayLike]]) -> None:
-        """`figures` has a mean, and how much it counts, for whatever the epoch averages."""
-        self._cursor, self.updates_in_epoch = cursor, self.updates_in_epoch + 1
-        for name, (mean, count) in figures.items():
-            self.means.add(name, mean, count)
+    def count_update(self, item: Item, report: Report, logs: Logs) -> None:
+        self._cursor, self.updates_in_epoch = item.cursor, self.updates_in_epoch + 1
+        if "skipped" in logs:
+            self.totals.add_mean("skipped", logs["skipped"], 1)
+        if np.isfinite(logs["loss"]) or not logs.get("skipped"):
+            for name, count in report.counts.items():
+                self.totals.add_mean(name, logs[name], item.batch.rows if count is None else count)
+            for name, combine in report.others.items():
+                if name in logs:
+                    self.totals.add(name, logs[name], combine)
 
     def finish_epoch(self, cursor: Cursor) -> None:
         self.epochs += 1
         self._begin_epoch(cursor)
 
     def _begin_epoch(self, cursor: Cursor) -> None:
-        self._cursor, self.updates_in_epoch, self.means = cursor, 0, Means()
+        self._cursor, self.updates_in_epoch, self.totals = cursor, 0, Totals()
 
     def is_behind(self, directory: Path, saved: Iterable[int], updates: int) -> bool:
         """Whether a folder with checkpoints at the `saved` updates is ahead. It refuses one that saving would spoil."""
@@ -131,23 +169,31 @@ class Position:
             "epochs": self.epochs,
             "updates_in_epoch": self.updates_in_epoch,
             "updates_per_epoch": self._updates_per_epoch,
-            "fits": list(map(asdict, self._calls)),
-            "sums": self.means.as_json(),
+            "fits": [call.as_json() for call in self._calls],
+            "sums": self.totals.as_json(),
         }
         return common, self._cursor.as_json()
 
-    def restore(self, common: Json, processes: list[Json], directory: Path, by_name: bool) -> None:
-        """The reverse of `records`. Restoring `by_name` leaves the script's earlier calls of `fit` behind."""
+    def restore(self, common: Json, processes: list[Json], directory: Path, by_name: bool, values: Plain) -> None:
+        """The reverse of `records`. Restoring `by_name` leaves the script's earlier calls of `fit` behind.
+
+        `values` are the checkpoint's hyperparameters.
+        """
         self.epochs, self.updates_in_epoch = common["epochs"], common["updates_in_epoch"]
-        self._updates_per_epoch, self.means = common["updates_per_epoch"], Means(common["sums"])
-        self._calls = [FitCall(**call) for call in common["fits"]]
-        self._cursor = Cursor.from_json(processes[jax.process_index() if len(processes) == jax.process_count() else 0])
+        self._updates_per_epoch, self.totals = common["updates_per_epoch"], Totals.from_json(common["sums"])
+        self._calls = [FitCall.from_json(call, values) for call in common["fits"]]
+        if self._calls:
+            self._calls[-1].last_values = values
+        cursors, same_job = list(map(Cursor.from_json, processes)), len(processes) == jax.process_count()
+        places = [cursor._replace(checksum=None) for cursor in cursors]  # each may have read only its own rows
+        self._cursor = cursors[jax.process_index()] if same_job else places[0]
         self._restored, self._feed, self._source, self._directory = True, None, None, None
         self._chosen_from = directory if by_name else None
         if by_name:
             self._next_call, self._own_directories = len(self._calls), frozenset()
+        self._unvisited = range(self._next_call, len(self._calls))
         self.note_saved_in(directory)
-        if len(processes) != jax.process_count() and any(own != processes[0] for own in processes):
+        if not same_job and any(place != places[0] for place in places):
             warnings.warn(
                 f"The checkpoint's {len(processes)} processes were at different places in their data, and this job has "
                 f"{jax.process_count()}. All go on from the first one's place, so rows may be repeated or missed.",

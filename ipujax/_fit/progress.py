@@ -7,7 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ipujax._running.means import Logs, Means
+from ipujax._reports.history import as_text
+from ipujax._running.totals import Logs, Totals
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_DRAWINGS = 0.2
@@ -23,7 +24,7 @@ class Reporter:
         self._start: tuple[float, int] | None = None  # after the first call, which compiles
         self._updates, self._rate, self._reported = 0, 0.0, time.monotonic()
 
-    def advance(self, updates: int, epoch: int, done: int, means: Means) -> None:
+    def advance(self, updates: int, epoch: int, done: int, totals: Totals) -> None:
         now = time.monotonic()
         self._updates += updates
         self._start = self._start or (now, self._updates)
@@ -33,7 +34,7 @@ class Reporter:
         if not self._shown or (now - self._reported < pause and (self._bar or not self._live)):
             return
         self._reported = now
-        head, tail = self._describe(epoch, done, means.result())
+        head, tail = self._describe(epoch, done, totals.result())
         if not self._live:
             if done != self._length:  # the epoch's own line follows
                 print(f"{head}  {tail}", flush=True)
@@ -69,7 +70,7 @@ class Reporter:
     def _describe(self, epoch: int, done: int, logs: Logs) -> tuple[str, str]:
         head = f"epoch {epoch}/{self._last_epoch}  update {done}" + (f"/{self._length}" if self._length else "")
         names = sorted(logs, key=lambda name: (name.startswith("val_"), not name.endswith("loss")))
-        parts = [f"{name} {logs[name]:.4g}" for name in names if isinstance(logs[name], float)]
+        parts = [f"{name} {as_text(logs[name])}" for name in names if isinstance(logs[name], int | float)]
         if self._rate:
             parts.append(f"{self._rate:.3g} updates/s")
             if self._length and (left := self._length * (self._last_epoch - epoch + 1) - done) > 0:

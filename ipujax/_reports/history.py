@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from matplotlib.figure import FigureBase
 
 
+def as_text(figure: float) -> str:
+    """A count is shown whole."""
+    return str(figure) if isinstance(figure, int) else f"{figure:.4g}"
+
+
 class History(Displayable, Mapping[str, list[Any]]):
     """`history["loss"]` has a value for each epoch that this `fit` finished; validation adds "val_loss".
 
@@ -68,7 +73,7 @@ class History(Displayable, Mapping[str, list[Any]]):
 
     def __str__(self) -> str:
         names = self._scalars()
-        rows = [[str(epoch), *(f"{self[name][i]:.4g}" for name in names)] for i, epoch in enumerate(self.epochs)]
+        rows = [[str(epoch), *(as_text(self[name][i]) for name in names)] for i, epoch in enumerate(self.epochs)]
         return str(Table("History", ["epoch", *names], rows))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,14 +1,28 @@
 """Batches from any source, as checked lists of arrays."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Number
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ipujax._state.foreign import is_numeric, to_numpy
 
 _USUAL_TYPES = frozenset(map(np.dtype, ("float32", "float16", "int32", "uint8", "bool")))
+
+
+Leaf = np.ndarray | jax.Array | jax.ShapeDtypeStruct
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Scalar:
+    """A leaf with no axes. It is repeated for each row, and so travels like any other."""
+
+    repeated: Leaf
 
 
 class Batch(NamedTuple):
@@ -41,27 +55,50 @@ class Batch(NamedTuple):
         return [jax.ShapeDtypeStruct((self.rows // micro_batches, *x.shape[1:]), x.dtype) for x in self.leaves]
 
 
+def rebuilt(tree: jax.tree_util.PyTreeDef, leaves: Sequence[jax.Array]) -> object:
+    """Some rows of a batch, in the form that the user gave it."""
+    is_scalar = lambda node: isinstance(node, _Scalar)  # noqa: E731
+    return jax.tree.map(lambda x: x.repeated[0] if is_scalar(x) else x, tree.unflatten(leaves), is_leaf=is_scalar)
+
+
 def as_batch(batch: object, *, shapes_allowed: bool = False, empty_allowed: bool = False) -> Batch:
     leaves, tree = jax.tree.flatten(batch)
     if leaves and all(_is_ready(leaf, leaves[0]) for leaf in leaves):
         return Batch(tree, leaves)
-    leaves, tree = jax.tree.flatten_with_path(batch)
+    leaves, tree = jax.tree.flatten_with_path(batch, is_leaf=_is_list_of_numbers)
     if any(isinstance(leaf, Mapping) for _, leaf in leaves):
         plain = [dict(leaf) if isinstance(leaf, Mapping) else leaf for _, leaf in leaves]
         return as_batch(jax.tree.unflatten(tree, plain), shapes_allowed=shapes_allowed, empty_allowed=empty_allowed)
-    if not leaves:
-        raise ValueError("The batch has no arrays. Give an array, or a tuple or dict of them, with rows first.")
     arrays = [_as_array(leaf, path, shapes_allowed) for path, leaf in leaves]
-    for (path, _), array in zip(leaves, arrays, strict=True):
-        if array.shape[0] != arrays[0].shape[0]:
-            raise ValueError(
-                f"The batch's leaves have different lengths: {_name(leaves[0][0])} has {arrays[0].shape[0]} rows "
-                f"and {_name(path)} has {array.shape[0]}. Every leaf needs one row for each sample; let loss_fn "
-                "close over anything else."
-            )
-    if not arrays[0].shape[0] and not empty_allowed:
+    rows = _count_rows({_name(path): array for (path, _), array in zip(leaves, arrays, strict=True) if array.shape})
+    if not rows and not empty_allowed:
         raise ValueError("The batch has no rows. Give it at least one for each micro-batch.")
-    return Batch(tree, arrays)
+    marked = jax.tree.unflatten(tree, [array if array.shape else _Scalar(_repeated(array, rows)) for array in arrays])
+    return Batch(jax.tree.structure(marked), jax.tree.leaves(marked))
+
+
+def _count_rows(arrays: Mapping[str, Leaf]) -> int:
+    if not arrays:
+        raise ValueError("The batch has no arrays with rows. Give an array, or a tuple or dict of them, rows first.")
+    (first, rows), *others = ((name, array.shape[0]) for name, array in arrays.items())
+    for name, own in others:
+        if own != rows:
+            raise ValueError(
+                f"The batch's leaves have different lengths: {first} has {rows} rows and {name} has {own}. Every leaf "
+                "needs one row for each sample, or no axes at all. Repeat it for each row with np.broadcast_to."
+            )
+    return rows
+
+
+def _repeated(scalar: Leaf, rows: int) -> Leaf:
+    if isinstance(scalar, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct((rows,), scalar.dtype)
+    return np.full(rows, scalar) if isinstance(scalar, np.ndarray) else jnp.broadcast_to(scalar, (rows,))
+
+
+def _is_list_of_numbers(node: object) -> bool:
+    """That is an array which was not converted, rather than many scalars."""
+    return isinstance(node, list) and bool(node) and all(isinstance(each, Number | np.bool_) for each in node)
 
 
 def _is_ready(leaf: object, first: np.ndarray) -> bool:
@@ -73,24 +110,17 @@ def _name(path: jax.tree_util.KeyPath) -> str:
     return f"batch{jax.tree_util.keystr(path)}"
 
 
-def _as_array(
-    leaf: Any, path: jax.tree_util.KeyPath, shapes_allowed: bool
-) -> np.ndarray | jax.Array | jax.ShapeDtypeStruct:
+def _as_array(leaf: Any, path: jax.tree_util.KeyPath, shapes_allowed: bool) -> Leaf:
     if isinstance(leaf, jax.ShapeDtypeStruct) and shapes_allowed:
         leaf = jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
     elif not isinstance(leaf, jax.Array):
-        array = to_numpy(leaf) if hasattr(leaf, "__array__") else None
+        array = to_numpy(leaf) if hasattr(leaf, "__array__") or isinstance(leaf, Number) else None
         if array is None or not is_numeric(array):
             found = type(leaf).__name__ if array is None else f"array of {array.dtype}"
             raise TypeError(
                 f"{_name(path)} is no numeric array ({found}). Convert it with np.asarray, or leave it out."
             )
         leaf = _narrowed(array, path)
-    if not leaf.shape:
-        raise ValueError(
-            f"{_name(path)} is a scalar, but every leaf needs one row for each sample. Repeat it for each row, "
-            "or let loss_fn close over it."
-        )
     return leaf
 
 

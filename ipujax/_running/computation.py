@@ -71,7 +71,7 @@ class Computation:
             function = prediction_function(structure, fn, batch.tree)
         arguments = Arguments(shapes.weights, shapes.frozen, shapes.variables, batch.micro_shapes(micro_batches))
         weights, frozen, state = structure.names
-        names = Arguments(weights, frozen, [*state, *shapes.random._fields], batch=[])
+        names = Arguments(weights, frozen, [*state, *shapes.random._fields, "updates"], batch=[])
         traced = trace_micro_batch(function, arguments, names, mesh_axes)
         warn_if_nothing_is_rounded(traced.jaxpr.equations, self.rule.precision)
         return Planner(traced, self.outline, structure.aliases, micro_batches, present)

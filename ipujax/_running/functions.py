@@ -2,23 +2,42 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike, DTypeLike
 
 from ipujax._graph.traced import Arguments, Outcome, Weighting
-from ipujax._state.figures import RESERVED_NAMES, nonzero
+from ipujax._running.batch import rebuilt
+from ipujax._state.figures import RESERVED_NAMES, NoMean, nonzero
 from ipujax._state.model import ModelStructure, modules_in
 from ipujax._state.train_state import ModelArrays, split_variables
 from ipujax._weighted import Weighted
+from ipujax.metrics import Rows
 
 UserFunction = Callable[..., object]
 FlatFunction = Callable[[Arguments[jax.Array]], Outcome]
 
 _NUMERIC = (jax.Array, np.ndarray, np.generic, int, float)
+
+
+def parameters_of(function: UserFunction) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # a builtin without a signature
+        return {}
+
+
+def _takes_update(loss_fn: UserFunction) -> bool:
+    """The name may also be that of the batch, of a flag, or of an argument that is bound already."""
+    parameters = parameters_of(loss_fn)
+    if "update" not in list(parameters)[2:] or isinstance(parameters["update"].default, bool):
+        return False
+    return not (isinstance(loss_fn, partial) and "update" in loss_fn.keywords)
 
 
 def _call(
@@ -28,11 +47,8 @@ def _call(
     arrays: Arguments[jax.Array],
     training: bool,
 ) -> tuple[object, list[jax.Array]]:
-    model_state, (seed, draws) = split_variables(arrays.state)
-    try:
-        parameters = set(inspect.signature(function).parameters)
-    except ValueError:  # a builtin without a signature
-        parameters = set()
+    model_state, (seed, draws), updates = split_variables(arrays.state)
+    parameters = parameters_of(function)
     extras: dict[str, object] = {"training": training} if "training" in parameters else {}
     if "key" in parameters:
         extras["key"] = jax.random.fold_in(jax.random.split(jax.random.wrap_key_data(seed))[0], draws)
@@ -41,19 +57,23 @@ def _call(
     def use(model: object) -> object:
         for module in () if training else modules_in(model):
             module.eval()
-        return function(model, batch_tree.unflatten(arrays.batch), **extras)
+        return function(model, rebuilt(batch_tree, arrays.batch), **extras)
 
     result, model_state = structure.call(use, ModelArrays(arrays.weights, arrays.frozen, model_state))
-    return result, [*model_state, seed, draws]
+    return result, [*model_state, seed, draws, updates]
 
 
 def loss_function(
     structure: ModelStructure, loss_fn: UserFunction, batch_tree: PyTreeDef, training: bool, reduction: str
 ) -> FlatFunction:
     def function(arrays: Arguments[jax.Array]) -> Outcome:
-        returned, state = _call(structure, loss_fn, batch_tree, arrays, training)
+        *_, updates = split_variables(arrays.state)
+        own = partial(loss_fn, update=updates) if _takes_update(loss_fn) else loss_fn
+        returned, state = _call(structure, own, batch_tree, arrays, training)
         loss, metrics = _loss_and_metrics(returned, reduction)
-        results = {name: _figure(name, value) for name, value in {"loss": loss, **metrics}.items()}
+        results = {
+            name: _figure(name, value, len(arrays.batch[0])) for name, value in {"loss": loss, **metrics}.items()
+        }
         if not training:
             return Outcome(results, state)
         if not isinstance(weighted := results["loss"], Weighted):
@@ -111,9 +131,27 @@ def _loss_and_metrics(returned: Any, reduction: str) -> tuple[Any, Mapping[str, 
     return loss, metrics
 
 
-def _figure(name: str, value: Any) -> jax.Array | Weighted:
-    parts = list(value) if isinstance(value, Weighted) else [value]
-    if not all(isinstance(part, _NUMERIC) for part in parts):
-        raise TypeError(f"The metric {name!r} must be an array or a Weighted, not {type(value).__name__}.")
-    wide = [jnp.asarray(part, jnp.promote_types(jnp.result_type(part), jnp.float32)) for part in parts]
+def _figure(name: str, value: Any, rows: int) -> jax.Array | Weighted | NoMean:
+    parts = list(value) if isinstance(value, Weighted) else [value.value if isinstance(value, NoMean) else value]
+    for part in parts:
+        if not isinstance(part, _NUMERIC):
+            raise TypeError(
+                f"The metric {name!r} must be an array, alone or in a Weighted or one of ipujax.metrics, not "
+                f"{type(part).__name__}. Of a tuple, such as what a model has sown, take one element."
+            )
+    if isinstance(value, Rows):
+        if jnp.shape(value.value)[:1] != (rows,):
+            raise ValueError(
+                f"The metric {name!r} is Rows, so needs one value for each of the micro-batch's {rows} row(s), but "
+                f"has shape {jnp.shape(value.value)}. Put the rows first, or return it without Rows."
+            )
+        return Rows(jnp.asarray(value.value))
+    if isinstance(value, NoMean):
+        is_float = jnp.issubdtype(jnp.result_type(value.value), jnp.inexact)
+        return type(value)(_at_least(value.value, jnp.float32 if is_float else jnp.int32))
+    wide = [_at_least(part, jnp.float32) for part in parts]
     return Weighted(*wide) if isinstance(value, Weighted) else wide[0]
+
+
+def _at_least(value: ArrayLike, dtype: DTypeLike) -> jax.Array:
+    return jnp.asarray(value, jax.dtypes.canonicalize_dtype(jnp.promote_types(jnp.result_type(value), dtype)))

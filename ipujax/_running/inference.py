@@ -3,19 +3,22 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
 from ipujax._running.batch import Batch, as_batch
-from ipujax._running.functions import UserFunction
-from ipujax._running.means import Logs, Means
+from ipujax._running.functions import UserFunction, parameters_of
 from ipujax._running.runner import Runner
 from ipujax._running.sources import check_source, is_one_batch
+from ipujax._running.totals import Logs, Totals, widened
 from ipujax._state.arrays import HeldArray
 from ipujax._state.banded import AnyHome, stored_at
-from ipujax._state.figures import nonzero
+from ipujax._state.figures import Combine, NoMean, nonzero
+from ipujax._state.train_state import RandomState
 from ipujax._weighted import Weighted
 from ipujax.data import Batches
+from ipujax.metrics import Rows
 
 
 def call_model(model: object, inputs: object) -> object:
@@ -37,7 +40,13 @@ def finite_batches(data: Any, name: str) -> Iterable[object]:
     return data.epoch(0)
 
 
-def _forward(runner: Runner, batches: Iterable[Batch], fn: UserFunction | None, ema: bool) -> Iterator[tuple[Any, int]]:
+def _forward(
+    runner: Runner,
+    batches: Iterable[Batch],
+    fn: UserFunction | None,
+    ema: bool,
+    random: RandomState[np.ndarray] | None = None,
+) -> Iterator[tuple[Any, int]]:
     """Results stacked by micro-batch, and the rows in each. The layout has no say in how rows are cut."""
     store, replicas = runner.store, runner.layout.replicas
     store.require_values()
@@ -61,6 +70,8 @@ def _forward(runner: Runner, batches: Iterable[Batch], fn: UserFunction | None, 
                 state = state._replace(weights=averages)
             if variables is not None:
                 state = state.with_variables(_at_home(homes.variables, variables))
+            elif random is not None:
+                state = state._replace(random=jax.tree.map(lambda home, x: home.fill(x).stored, homes.random, random))
             results, advanced = executor.forward(state, part.leaves, count)
             variables = [home.holding(stored) for home, stored in zip(homes.variables, advanced, strict=True)]
             yield jax.tree.map(lambda each: np.asarray(each)[:count], results), rows  # noqa: B023
@@ -70,23 +81,56 @@ def _at_home(homes: list[AnyHome], arrays: Sequence[HeldArray]) -> list[jax.Arra
     return [stored_at(home, array)[1] for home, array in zip(homes, arrays, strict=True)]
 
 
-def evaluate(runner: Runner, data: object, ema: bool, name: str = "data") -> Logs:
+class _JoinedRows:
+    """Joins per-row results, and refuses the first batch whose rows would not fit the earlier ones."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._form = name, ""
+        self._parts: list[chex.ArrayTree] = []
+
+    def add(self, stacked: chex.ArrayTree) -> None:
+        part = jax.tree.map(Combine.ROWS.along_first_axis, stacked)
+        form = str(jax.tree.map(lambda array: array.shape[1:], part))
+        if self._parts and form != self._form:
+            rows = sum(len(leaf) for earlier in self._parts for leaf in jax.tree.leaves(earlier)[:1])
+            raise ValueError(
+                f"The rows of {self._name} cannot be joined: the first {rows} have shape {self._form}, and the next "
+                f"has {form}. Pad the batches to one shape, or make a call for each shape."
+            )
+        self._parts.append(part)
+        self._form = form
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def result(self) -> chex.ArrayTree:
+        return jax.tree.map(lambda *pieces: np.concatenate(pieces), *self._parts)
+
+
+def evaluate(runner: Runner, data: object, ema: bool, name: str = "data", keep_rows: bool = True) -> Logs:
     runner.computation.require_loss("evaluate")
-    means = Means()
+    totals, joined = Totals(), _JoinedRows("the metrics")
     batches = (as_batch(batch, empty_allowed=True) for batch in finite_batches(data, name))
     for results, rows in _forward(runner, batches, None, ema):
         for metric, each in results.items():
             if isinstance(each, Weighted):
                 total, count = (np.sum(part, 0, dtype=float) for part in each)
-                means.add(metric, total / nonzero(count), count)
-            else:
-                means.add(metric, each.mean(0, dtype=float), rows * len(each))
-    if not means.sums:
+                totals.add_mean(metric, total / nonzero(count), count)
+            elif not isinstance(each, NoMean):
+                totals.add_mean(metric, each.mean(0, dtype=float), rows * len(each))
+            elif (combine := Combine.of(each)) is not Combine.ROWS:
+                totals.add(metric, combine.along_first_axis(widened(np.asarray(each.value))), combine)
+        if keep_rows:
+            joined.add({metric: each.value for metric, each in results.items() if isinstance(each, Rows)})
+    if not (logs := totals.result()):
         raise ValueError(f"There is nothing to evaluate: {name} has no rows. If it is a generator, it may be used up.")
-    return means.result()
+    return logs | joined.result() if keep_rows else logs
 
 
-def predict(runner: Runner, inputs: object, fn: UserFunction, ema: bool, batch_size: int | None) -> Any:
+def predict(
+    runner: Runner, inputs: object, fn: UserFunction, ema: bool, batch_size: int | None, key: jax.Array | None
+) -> Any:
+    random = None if key is None else _random_state(runner, fn, key)
     batches: Iterable[Batch]
     keep = slice(None)
     if isinstance(inputs, Batches | Iterator) or (hasattr(inputs, "__iter__") and _is_opaque(inputs)):
@@ -105,14 +149,26 @@ def predict(runner: Runner, inputs: object, fn: UserFunction, ema: bool, batch_s
             [Batch(whole.tree, [np.zeros((1, *x.shape[1:]), x.dtype) for x in whole.leaves])],
             slice(0),
         )
-    parts = [results for results, _ in _forward(runner, batches, fn, ema)]
-    if not parts:
+    joined = _JoinedRows("predict's outputs")
+    for results, _ in _forward(runner, batches, fn, ema, random):
+        joined.add(results)
+    if not joined:
         raise ValueError("There is nothing to predict: inputs has no rows. If it is a generator, it may be used up.")
+    return jax.tree.map(lambda rows: rows[keep], joined.result())
 
-    def join(*pieces: np.ndarray) -> np.ndarray:
-        return np.concatenate([piece.reshape(len(piece) * piece.shape[1], *piece.shape[2:]) for piece in pieces])[keep]
 
-    return jax.tree.map(join, *parts)
+def _random_state(runner: Runner, fn: UserFunction, key: jax.Array) -> RandomState[np.ndarray]:
+    if "key" not in parameters_of(fn):
+        raise ValueError(
+            "predict was given a key, but its function has no parameter named key. Pass one that has, as in "
+            "predict(inputs, lambda model, x, key: ..., key=key)."
+        )
+    seed, draws = runner.store.shapes.random
+    try:
+        bits = jax.random.bits(key, seed.shape, seed.dtype)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}.") from error
+    return RandomState(np.asarray(bits), np.zeros(draws.shape, draws.dtype))
 
 
 def _is_opaque(inputs: object) -> bool:

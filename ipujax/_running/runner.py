@@ -22,6 +22,7 @@ from ipujax._running.functions import UserFunction
 from ipujax._signals import held_back
 from ipujax._state.arrays import HeldArray
 from ipujax._state.figures import Report
+from ipujax._state.hyperparameters import Hyperparameters
 from ipujax._state.store import StateStore, Storage
 
 _REMEMBERED_FUNCTIONS = 8
@@ -60,6 +61,7 @@ class Runner:
 
     def __init__(self, computation: Computation, layout: Layout, store: StateStore) -> None:
         self.computation, self.rule, self.layout, self.store = computation, computation.rule, layout, store
+        self.hyperparameters = Hyperparameters(self.rule, store)
         self.batch_rows: int | None = None
         self.executor_name, self._has_trained = executor_of(layout), False
         self._stages = known_stages(layout) or 1

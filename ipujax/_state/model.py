@@ -17,6 +17,7 @@ from ipujax._graph.meshes import trace_on_its_mesh, without_meshes
 from ipujax._state.annotations import annotations_of
 from ipujax._state.foreign import to_numpy
 from ipujax._state.names import find_aliases, join, keys_of, leaf_names
+from ipujax._state.settings import settings_of
 from ipujax._state.store import ModelMaker
 from ipujax._state.train_state import ModelArrays
 
@@ -59,7 +60,8 @@ class ModelStructure:
         shapes: Each array's, in the model's own types.
         annotations: How each asks to be split over a mesh.
         aliases: For each path, all the paths that reach the same array.
-        settings: The paths of a pytree's leaves that are no arrays.
+        other_leaves: The paths of a pytree's leaves that are no arrays.
+        settings: As `settings_of` gives them.
         weight_tree: The structure that the optimizer sees.
     """
 
@@ -76,7 +78,8 @@ class ModelStructure:
         self.shapes = ModelArrays(*([shape_of_leaf(x) for x in jax.tree.leaves(tree)] for tree in groups.trees))
         self.annotations = ModelArrays(*map(annotations_of, groups.trees))
         self.aliases = find_aliases(model, self.names.flat) if self._is_nnx else {}
-        self.settings = set() if self._is_nnx else _settings_of(model, self.names.flat)
+        self.other_leaves = set() if self._is_nnx else _other_leaves(model, self.names.flat)
+        self.settings = settings_of(model)
 
     def _split(self, model: object) -> _Groups:
         if not self._is_nnx:
@@ -228,7 +231,7 @@ def shape_of_leaf(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape.shape, jax.dtypes.canonicalize_dtype(shape.dtype))
 
 
-def _settings_of(model: object, arrays: list[str]) -> set[str]:
+def _other_leaves(model: object, arrays: list[str]) -> set[str]:
     leaves = jax.tree.leaves_with_path(model, is_leaf=lambda node: node is None)
     return {join(keys_of(path)) for path, _ in leaves}.difference(arrays)
 

@@ -1,8 +1,10 @@
-"""The user's optimizer, with its typed random keys held as raw data, which can be stored like any array."""
+"""The user's optimizer and its state. Typed random keys are held as raw data, which can be stored like any array."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import chex
 import jax
 import optax
 
@@ -39,3 +41,28 @@ def as_optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTrans
         return updates, _box_keys(state)
 
     return optax.GradientTransformationExtraArgs(lambda params: _box_keys(inner.init(params)), update)
+
+
+class Injected(NamedTuple):
+    value: chex.ArrayTree
+    is_scheduled: bool
+
+
+def injected(state: optax.OptState, taken: Collection[str]) -> dict[str, Injected]:
+    """What `optax.inject_hyperparams` holds. A name that occurs twice gets its path in front."""
+    found = []
+    for path, node in find_nodes(state, lambda node: hasattr(node, "hyperparams") and isinstance(node, tuple)):
+        prefix = jax.tree_util.keystr(path, simple=True, separator="/") or "optimizer"
+        scheduled = getattr(node, "hyperparams_states", ())
+        found += [(prefix, name, Injected(value, name in scheduled)) for name, value in node.hyperparams.items()]
+    names = [*taken, *(name for _, name, _ in found)]
+    return {name if names.count(name) == 1 else f"{prefix}/{name}": each for prefix, name, each in found}
+
+
+def find_nodes(
+    tree: optax.OptState, matches: Callable[[object], bool], path: jax.tree_util.KeyPath = ()
+) -> list[tuple[jax.tree_util.KeyPath, optax.OptState]]:
+    """The matching nodes at any depth, also those inside each other."""
+    children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
+    inner = [found for key, child in children if key for found in find_nodes(child, matches, path + key)]
+    return [(path, tree), *inner] if matches(tree) else inner

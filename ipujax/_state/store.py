@@ -8,6 +8,7 @@ from typing import Protocol
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ipujax._state.arrays import HeldArray, Home, Readable
 from ipujax._state.banded import AnyHome, stored_at
@@ -78,6 +79,7 @@ class StateStore:
         self._every_position = range(len(jax.tree.leaves(shapes)))
         self.positions: TrainState[int] = jax.tree.unflatten(jax.tree.structure(shapes), self._every_position)
         self._loose: dict[int, HeldArray] = {}
+        self._assigned: dict[int, np.ndarray] = {}  # values for arrays that are not made yet
         self._assembled: TrainState[jax.Array] | None = None
         self._unfinished: deque[jax.Array] = deque()
         self._storage: Storage
@@ -150,6 +152,30 @@ class StateStore:
         if self._loose.keys() >= set(self.positions.model.flat):
             self._maker = None
 
+    def peek(self, position: int) -> np.ndarray | None:
+        """A small array's value, without making anything. None if it has not been made or assigned yet."""
+        arrays = self._arrays()
+        return arrays[position].whole() if position in arrays else self._assigned.get(position)
+
+    def assign(self, position: int, value: np.ndarray) -> None:
+        """Replaces one small array. It moves, makes and compiles nothing."""
+        home, arrays = self.home(position), self._arrays()
+        self.replacements += 1
+        if position not in arrays:
+            self._assigned[position] = value
+        elif self._assembled is None:
+            self._loose[position] = home.fill(value)
+        else:
+            old, new = (jax.tree.leaves(stored_at(home, array)[1]) for array in (arrays[position], home.fill(value)))
+            successors = dict(zip(map(id, old), new, strict=True))
+            self._assembled = jax.tree.map(lambda stored: successors.get(id(stored), stored), self._assembled)
+
+    def copies(self, positions: Iterable[int]) -> dict[int, HeldArray]:
+        """Arrays that outlast later updates, in the same homes. `replace` takes them back."""
+        positions, frozen = list(positions), set(self.positions.frozen)
+        pairs = zip(positions, self.read(positions), strict=True)
+        return {p: array if p in frozen else self.home(p).fill(array) for p, array in pairs}
+
     def replace_model(self, arrays: Mapping[int, HeldArray]) -> None:
         """As `replace`, for the model's arrays. The average starts again from them."""
         self._start_from_present_weights()
@@ -181,6 +207,7 @@ class StateStore:
         other = StateStore(self._rule, self.shapes, self._names, storage, self._maker)
         frozen = set(self.positions.frozen)  # never changed in place, so both can use the same buffers
         other._loose = {p: array if p in frozen else other.home(p).fill(array) for p, array in self._arrays().items()}
+        other._assigned = dict(self._assigned)
         return other
 
     def require_values(self, positions: Iterable[int] | None = None) -> None:
@@ -245,6 +272,7 @@ class StateStore:
                 init, self._storage.homes.weights, [homes[p] for p in wanted]
             )
         self._keep(wanted, self._starters[wanted](weights))
+        self._loose |= {p: self.home(p).fill(self._assigned.pop(p)) for p in wanted if p in self._assigned}
 
     def _keep(self, positions: Sequence[int], stored: list[jax.Array]) -> None:
         jax.block_until_ready(stored)

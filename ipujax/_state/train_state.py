@@ -37,6 +37,7 @@ class TrainState(NamedTuple, Generic[Leaf]):
         weights: The trainable ones.
         frozen: The other weights.
         model_state: The model's other variables, such as running statistics and random counters.
+        ema_rate: One less the average's decay, unless that is a schedule.
     """
 
     weights: list[Leaf]
@@ -47,6 +48,7 @@ class TrainState(NamedTuple, Generic[Leaf]):
     ema: EmaState | None
     scale: ScaleState | None
     updates: Leaf
+    ema_rate: Leaf | None
 
     @property
     def model(self) -> ModelArrays[Leaf]:
@@ -54,14 +56,14 @@ class TrainState(NamedTuple, Generic[Leaf]):
 
     @property
     def variables(self) -> list[Leaf]:
-        """What a micro-batch may change. A staged program takes this list as its state."""
-        return [*self.model_state, *self.random]
+        """What a micro-batch may change, and the count of updates. A staged program takes this list as its state."""
+        return [*self.model_state, *self.random, self.updates]
 
     def with_variables(self, variables: Sequence[Leaf]) -> Self:
-        model_state, random = split_variables(variables)
-        return self._replace(model_state=model_state, random=random)
+        model_state, random, updates = split_variables(variables)
+        return self._replace(model_state=model_state, random=random, updates=updates)
 
 
-def split_variables(variables: Sequence[Leaf]) -> tuple[list[Leaf], RandomState[Leaf]]:
-    *model_state, seed, draws = variables
-    return model_state, RandomState(seed, draws)
+def split_variables(variables: Sequence[Leaf]) -> tuple[list[Leaf], RandomState[Leaf], Leaf]:
+    *model_state, seed, draws, updates = variables
+    return model_state, RandomState(seed, draws), updates

@@ -10,12 +10,13 @@ import optax
 
 from ipujax._graph.equations import prune, trace
 from ipujax._graph.staged import StagedProgram
-from ipujax._precision import Precision
-from ipujax._state.figures import RESERVED_NAMES, Report, Results, find_nodes, hyperparameters, summarise
+from ipujax._precision import Precision, overflow_in_training
+from ipujax._state.figures import RESERVED_NAMES, Report, Results, summarise
+from ipujax._state.optimizer import find_nodes, injected
 from ipujax._state.train_state import ModelArrays, RandomState, TrainState
-from ipujax.optim._ema import advance_average, start_average
+from ipujax.optim._ema import advance_average, rate_of, start_average
 from ipujax.optim._loss_scale import LossScale, LossScaledState, as_loss_scale, start_scale, unscale
-from ipujax.optim._rounding import HALF_TYPES, stochastic_round
+from ipujax.optim._rounding import HALF_TYPES, on_overflow, stochastic_round
 from ipujax.optim._trees import all_finite, cast_like, widen
 
 Tree = TypeVar("Tree")
@@ -75,6 +76,7 @@ class UpdateRule:
             ema=None if self.ema is None else start_average(model.weights),
             scale=None if self.loss_scale is None else start_scale(self.loss_scale),
             updates=jnp.zeros((), jnp.int32),
+            ema_rate=None if self.ema is None or callable(self.ema) else jnp.asarray(1 - self.ema, float),
         )
 
     def starts_from_weights(self, weights: list[jax.ShapeDtypeStruct]) -> bool:
@@ -100,11 +102,11 @@ class UpdateRule:
         """
         outcome = run_batch(old.weights)
         gradients = self.true_gradients(old, outcome.gradients)
-        figures, counts, trapped = summarise(outcome.results)
+        figures, counts, others, trapped = summarise(outcome.results)
         new = self.descend(old, gradients, figures["loss"], self._objective(old, run_batch))
         new = new.with_variables(outcome.variables)._replace(updates=old.updates + 1)
         figures["grad_norm"] = optax.tree.norm(gradients)
-        figures |= hyperparameters(new.optimizer, {*figures, *RESERVED_NAMES})
+        figures |= {name: each.value for name, each in injected(new.optimizer, {*figures, *RESERVED_NAMES}).items()}
 
         finite = all_finite((figures["loss"], gradients)) & _stayed_finite(new.model_state, old.model_state)
         skipped = jnp.asarray(False)
@@ -119,7 +121,7 @@ class UpdateRule:
             healthy = (finite | skipped) & _stayed_finite((new.weights, new.optimizer), (old.weights, old.optimizer))
             trapped = (armed & ~healthy) | halted
             new = _choose(trapped, old, new)
-        return new, Report(figures, counts, trapped)
+        return new, Report(figures, counts, others, trapped)
 
     def scale_of(self, state: State) -> jax.Array:
         """What the loss is multiplied by before it is differentiated."""
@@ -135,7 +137,9 @@ class UpdateRule:
         params, grads = (self.weight_tree.unflatten(leaves) for leaves in (widen(state.weights), gradients))
         steps, optimizer = self._optimize(grads, state.optimizer, params, loss, objective)
         weights = self._round(jax.tree.leaves(optax.apply_updates(params, steps)), state)
-        ema = None if self.ema is None or state.ema is None else advance_average(state.ema, weights, self.ema)
+        ema = state.ema
+        if ema is not None and self.ema is not None:
+            ema = advance_average(ema, weights, rate_of(self.ema, ema) if state.ema_rate is None else state.ema_rate)
         return state._replace(weights=weights, optimizer=cast_like(optimizer, state.optimizer), ema=ema)
 
     def _optimize(
@@ -183,13 +187,16 @@ class UpdateRule:
         return objective
 
     def _round(self, exact: Arrays, state: State) -> Arrays:
-        if not self.precision.stochastic_rounding:
-            return cast_like(exact, state.weights)
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.random.seed), state.updates)
-        return [
-            stochastic_round(new, old.dtype, jax.random.fold_in(key, i)) if old.dtype in HALF_TYPES else new
-            for i, (new, old) in enumerate(zip(exact, state.weights, strict=True))
-        ]
+        rounded = cast_like(exact, state.weights)
+        if self.precision.stochastic_rounding:
+            key = jax.random.fold_in(jax.random.wrap_key_data(state.random.seed), state.updates)
+            rounded = [
+                stochastic_round(new, old.dtype, jax.random.fold_in(key, i)) if old.dtype in HALF_TYPES else new
+                for i, (new, old) in enumerate(zip(exact, state.weights, strict=True))
+            ]
+        if (overflow := overflow_in_training(self.precision)) == "inf":
+            return rounded
+        return [on_overflow(overflow, own, jnp.isinf(wide)) for own, wide in zip(rounded, exact, strict=True)]
 
 
 def _after_a_skip(old: State, new: State, program: StagedProgram) -> State:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from ipujax.optim._trees import widen
 
@@ -25,8 +26,12 @@ def start_average(weights: optax.Params) -> EmaState:
     return EmaState(jnp.zeros((), jnp.int32), jax.tree.map(jnp.copy, widen(weights)))
 
 
-def advance_average(state: EmaState, weights: optax.Params, decay: optax.ScalarOrSchedule) -> EmaState:
-    rate = 1 - (decay(state.updates) if callable(decay) else decay)
+def rate_of(decay: optax.ScalarOrSchedule, state: EmaState) -> ArrayLike:
+    """The share of the new weights in the next average."""
+    return 1 - (decay(state.updates) if callable(decay) else decay)
+
+
+def advance_average(state: EmaState, weights: optax.Params, rate: ArrayLike) -> EmaState:
     average = jax.tree.map(lambda e, w: (e + rate * (w - e)).astype(e.dtype), state.average, widen(weights))
     return EmaState(jnp.asarray(optax.safe_increment(state.updates)), average)
 
@@ -48,6 +53,6 @@ def ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     ) -> tuple[optax.Updates, EmaState]:
         if params is None:
             raise ValueError("ema averages the weights, so needs them: call update(gradients, state, params).")
-        return updates, advance_average(state, optax.apply_updates(params, updates), decay)
+        return updates, advance_average(state, optax.apply_updates(params, updates), rate_of(decay, state))
 
     return optax.GradientTransformation(start_average, update)

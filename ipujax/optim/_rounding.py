@@ -12,6 +12,16 @@ def keep_rounding(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return jax.lax.reduce_precision(x, 8, 7) if jnp.dtype(dtype) == jnp.bfloat16 else x
 
 
+def on_overflow(overflow: str, result: jax.Array, is_exact: jax.Array) -> jax.Array:
+    """Makes the infinities of a float16 result what `Precision.overflow` asks for, apart from those that are exact."""
+    if overflow == "inf" or result.dtype != jnp.float16:
+        return result
+    overflowed = jnp.isinf(result) & ~is_exact
+    if overflow == "saturate":
+        return jnp.where(overflowed, jnp.sign(result) * jnp.finfo(jnp.float16).max, result)
+    return result * (~overflowed).astype(result.dtype)  # with a constant NaN, a trap's replay would blame that
+
+
 def stochastic_round(x: jax.Array, dtype: DTypeLike, key: jax.Array) -> jax.Array:
     """Rounds float32 `x` to one of its two neighbours in `dtype`, so that the mean is `x`.
 

@@ -11,7 +11,7 @@ import ipujax
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Each part may import those in earlier groups.
 ORDER = [
-    "_checks _limits _paths _signals _weighted _hosts",
+    "_checks _limits _paths _signals _weighted _hosts metrics",
     "schedules _marks _devices optim data",
     "_scan _precision launch",
     "_graph nn",
@@ -59,6 +59,7 @@ def test_links_lead_somewhere():
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/api.md").read_text()
     modules = (ipujax, ipujax.optim, ipujax.nn, ipujax.models, ipujax.data, ipujax.callbacks, ipujax.schedules)
+    modules += (ipujax.metrics,)
     names = [name for module in modules for name in module.__all__] + dir(ipujax.Trainer)
     assert [name for name in names if name[0] != "_" and not re.search(rf"[`.]{name}\b", reference)] == []
 

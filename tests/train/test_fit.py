@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from oracle import PlainLoop, assert_close, assert_same
-from zoo import Noisy, chain, column, just_w, mse, pairs, scalar_trainer
+from zoo import Noisy, chain, column, just_w, logged_events, mse, pairs, scalar_trainer
 
 from ipujax import Layout, Trainer, Weighted
 from ipujax._executors.spmd.executor import SpmdExecutor
@@ -175,13 +175,8 @@ def test_callbacks_stop_early_log_and_restore_the_best(tmp_path):
 
 
 def test_tensorboard(tmp_path):
-    events = pytest.importorskip("tensorboardX.proto.event_pb2")
     echo().fit([column(3), column(5)], callbacks=[TensorBoard(tmp_path)])
-    raw, found = next(tmp_path.iterdir()).read_bytes(), []
-    while raw:  # each record is a length, a checksum, the event and a checksum
-        size = int.from_bytes(raw[:8], "little")
-        event, raw = events.Event.FromString(raw[12 : 12 + size]), raw[16 + size :]
-        found += [(event.step, v.tag, v.simple_value) for v in event.summary.value if v.tag.endswith("loss")]
+    found = [event for event in logged_events(tmp_path) if event[1].endswith("loss")]
     assert found == [(1, "update/loss", 3), (2, "update/loss", 5), (2, "epoch/loss", 4)]
 
 

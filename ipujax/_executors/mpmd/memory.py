@@ -75,7 +75,7 @@ class Ledger:
         def added(*uses: Role | Tally) -> int:
             return self._held(device, [held for held in (*copies, *pipeline.prepared) if held.use in uses])
 
-        state = bytes_in(self._on(device, (homes.variables, homes.scale, homes.updates)))
+        state = bytes_in(self._on(device, (homes.variables, homes.scale, homes.ema_rate)))
         return {
             "weights": bytes_in(self._on(device, (homes.weights, homes.frozen))) + added(Role.WEIGHT, Role.FROZEN),
             "gradients": added(Tally.TOTAL),

@@ -82,6 +82,7 @@ class MpmdStorage:
             ema=shapes.ema and homes(shapes.ema)._replace(average=homes(shapes.ema.average, weights, "ema")),
             scale=homes(shapes.scale),
             updates=homes(shapes.updates),
+            ema_rate=homes(shapes.ema_rate),
         )
         self.gradient_homes: list[AnyHome] = homes(jax.eval_shape(widen, shapes.weights), weights)
 

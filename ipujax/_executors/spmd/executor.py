@@ -79,7 +79,7 @@ class SpmdExecutor:
             "gradients": bytes_of(pipeline.gradients.buffers) if len(self.pacing.ticks) > 1 else 0,
             "optimizer": bytes_in(homes.optimizer),
             "ema": bytes_in(homes.ema),
-            "state": bytes_in((homes.variables, homes.scale, homes.updates)),
+            "state": bytes_in((homes.variables, homes.scale, homes.ema_rate)),
             "stash": pipeline.links.stash_bytes,
             "messages": pipeline.links.message_bytes,
             "batch": bytes_of(self.batch_shapes(updates)) // pipeline.replicas,

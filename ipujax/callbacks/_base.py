@@ -1,0 +1,34 @@
+"""The hooks that `Trainer.fit` calls."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ipujax._trainer import Trainer
+
+Logs = Mapping[str, Any]
+
+
+class Callback:
+    """Subclass it, or give any object some of these methods. Returning True stops the training.
+
+    Updates and epochs count from 1 over the trainer's life. With `updates_per_execution` above 1,
+    `on_update` runs for each update once the whole device call has ended, and so does a stop.
+
+    To survive resuming, add `get_state()`, which returns JSON data, and `set_state(state)`. A hook that
+    raises is called again when the run is resumed, with the state from before it.
+    """
+
+    def on_start(self, trainer: Trainer) -> bool | None:
+        """Before the first update, and after any resuming."""
+
+    def on_update(self, trainer: Trainer, update: int, logs: Logs) -> bool | None:
+        """`logs` is what `step` returns, as Python numbers, without "micro_losses" and `Rows`."""
+
+    def on_epoch(self, trainer: Trainer, epoch: int, logs: Logs) -> bool | None:
+        """`logs` has the epoch's figures and, with validation, "val_loss" and so on."""
+
+    def on_end(self, trainer: Trainer) -> None:
+        """When `fit` finishes or a callback stops it, before the last checkpoint."""
+
+    def close(self) -> None:
+        """Last of all, after an error or a signal too."""

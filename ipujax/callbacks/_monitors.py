@@ -1,0 +1,164 @@
+"""Callbacks that act when a figure stops improving."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import TypedDict
+
+import numpy as np
+
+from ipujax._checks import flag, one_of, whole_number
+from ipujax._fit.checkpoints import KeptModel
+from ipujax._trainer import Trainer
+from ipujax.callbacks._base import Callback, Logs
+
+
+class _Count(TypedDict):
+    best: float
+    waited: int  # epochs since then
+
+
+class _CountAndUpdate(_Count):
+    update: int | None  # of the best epoch
+
+
+class _Monitor(Callback):
+    """Counts the epochs since `monitor` last improved."""
+
+    def __init__(self, monitor: str, patience: int, min_delta: float, mode: str) -> None:
+        if not min_delta >= 0:
+            raise ValueError(f"min_delta must be at least 0, got {min_delta}.")
+        self._monitor, self._min_delta, self._patience = monitor, min_delta, whole_number("patience", patience)
+        self._sign = 1 if one_of("mode", mode, ("min", "max")) == "min" else -1
+        self._subject_of_state = f"{mode} {monitor}"
+        self._best, self._waited = math.inf, 0
+
+    def close(self) -> None:
+        self._best, self._waited = math.inf, 0
+
+    def _improves(self, logs: Logs) -> bool:
+        if self._monitor not in logs or np.size(logs[self._monitor]) != 1:
+            numbers = [name for name in logs if np.size(logs[name]) == 1]
+            raise ValueError(
+                f"{type(self).__name__} monitors {self._monitor!r}, but the epoch's single numbers are {numbers}. "
+                "Monitor one of those, or pass validation= to fit."
+            )
+        self._waited += 1
+        if (score := self._sign * np.asarray(logs[self._monitor]).item()) < self._best - self._min_delta:
+            self._best, self._waited = float(score), 0
+        return not self._waited
+
+    @property
+    def _has_waited_enough(self) -> bool:
+        return self._waited >= self._patience
+
+
+class EarlyStopping(_Monitor):
+    """Stops once `monitor` has not improved by more than `min_delta` for `patience` epochs in a row.
+
+    Each `fit` counts afresh, but a resumed one carries on, and stays stopped if it had stopped. With a
+    `checkpoint_dir`, the best epoch's checkpoint is never pruned.
+
+    Args:
+        mode: "min" or "max": which way is better.
+        restore_best: Loads the best epoch's model and its average when `fit` ends. Without a `checkpoint_dir`,
+            a copy of them stays on the devices until then.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        *,
+        patience: int = 3,
+        min_delta: float = 0.0,
+        mode: str = "min",
+        restore_best: bool = False,
+    ) -> None:
+        super().__init__(monitor, patience, min_delta, mode)
+        self._restore_best = flag("restore_best", restore_best)
+        self._kept: KeptModel | None = None
+        self._is_at_best = False
+
+    def get_state(self) -> _CountAndUpdate:
+        return {"best": self._best, "waited": self._waited, "update": self._kept.update if self._kept else None}
+
+    def set_state(self, state: _CountAndUpdate | Sequence[float]) -> None:
+        if isinstance(state, Sequence):  # from a checkpoint that knew only whether its own weights were the best
+            self._best, self._waited, self._is_at_best, self._kept = state[0], int(state[1]), bool(state[2]), None
+        else:
+            self._best, self._waited = state["best"], state["waited"]
+            self._kept = None if state["update"] is None else KeptModel(state["update"])
+
+    def close(self) -> None:
+        super().close()
+        self._kept, self._is_at_best = None, False
+
+    def on_start(self, trainer: Trainer) -> bool:
+        if self._is_at_best and self._best < math.inf:
+            self._keep(trainer)
+        return self._has_waited_enough
+
+    def on_epoch(self, trainer: Trainer, epoch: int, logs: Logs) -> bool:
+        if self._improves(logs):
+            self._keep(trainer)
+        return self._has_waited_enough
+
+    def on_end(self, trainer: Trainer) -> None:
+        if self._restore_best and not (self._kept and trainer._checkpoints.go_back_to(self._kept)):
+            cause = (
+                "the best epoch's checkpoint is gone" if self._best < math.inf else "no epoch has had a finite score"
+            )
+            warnings.warn(f"restore_best has no model, as {cause}. The last weights stay.", stacklevel=2)
+
+    def _keep(self, trainer: Trainer) -> None:
+        self._kept = trainer._checkpoints.keep(instead_of=self._kept, copy_if_unsaved=self._restore_best)
+
+
+class ReduceOnPlateau(_Monitor):
+    """Lowers a hyperparameter once `monitor` has not improved by more than `min_delta` for `patience` epochs in a row.
+
+    It then waits that long again. Each `fit` counts afresh, but a resumed one carries on.
+
+    Args:
+        name: One of `trainer.hyperparameters`.
+        factor: What it is multiplied by: more than 0, and less than 1.
+        minimum: It is not lowered past this.
+        mode: "min" or "max": which way is better.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        *,
+        name: str = "learning_rate",
+        factor: float = 0.5,
+        patience: int = 2,
+        minimum: float = 0.0,
+        min_delta: float = 0.0,
+        mode: str = "min",
+    ) -> None:
+        super().__init__(monitor, patience, min_delta, mode)
+        if not 0 < factor < 1:
+            raise ValueError(f"factor must be more than 0 and less than 1, got {factor}.")
+        if not minimum >= 0:
+            raise ValueError(f"minimum must be at least 0, got {minimum}.")
+        self._name, self._factor, self._minimum = name, factor, minimum
+        self._subject_of_state += f", {name}"
+
+    def get_state(self) -> _Count:
+        return {"best": self._best, "waited": self._waited}
+
+    def set_state(self, state: _Count) -> None:
+        self._best, self._waited = state["best"], state["waited"]
+
+    def on_start(self, trainer: Trainer) -> None:
+        try:
+            trainer._runner.hyperparameters.require_assignable(self._name)
+        except (KeyError, ValueError) as error:
+            raise ValueError(f"ReduceOnPlateau has nothing to lower. {error.args[0]}") from None
+
+    def on_epoch(self, trainer: Trainer, epoch: int, logs: Logs) -> None:
+        if not self._improves(logs) and self._has_waited_enough:
+            value = trainer.hyperparameters[self._name]
+            trainer.hyperparameters[self._name] = np.clip(self._minimum, value * self._factor, value)
+            self._waited = 0

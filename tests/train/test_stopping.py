@@ -1,0 +1,262 @@
+"""A run that is stopped and resumed ends as the uninterrupted one does, in everything that a user sees."""
+
+import csv
+import json
+import os
+import shutil
+import signal
+import threading
+
+import numpy as np
+import optax
+import pytest
+from job import everything, make_trainer
+from oracle import assert_same
+from zoo import EXECUTORS, column, just_w, logged_events, pairs, run_python, scalar_trainer
+
+from ipujax import Layout
+from ipujax.callbacks import CSVLogger, EarlyStopping, ReduceOnPlateau, TensorBoard
+from ipujax.data import Batches
+
+pytestmark = pytest.mark.filterwarnings("ignore:This .* cannot save")
+WAYS = ("signal", "kill", "stall", "data", "validation", "callback")
+
+
+class Mishap:
+    """Strikes once, at the n-th moment that suits its way. A kill is a copy of the files as they then are."""
+
+    def __init__(self, folder, way=None, countdown=0):
+        self.folder, self.way, self.countdown = folder, way, countdown
+        self.trainer, self.over = None, threading.Event()
+
+    def moment(self, *ways):
+        self.countdown -= self.way in ways
+        if self.way not in ways or self.countdown:
+            return
+        if self.way in ("signal", "stall"):
+            os.kill(os.getpid(), signal.SIGINT)
+            assert self.way == "signal" or self.over.wait(60)
+            return
+        if self.way == "kill":
+            self.trainer._checkpoints.writer.wait()
+            shutil.copytree(self.folder, self.folder.with_name("killed"))
+        raise RuntimeError("mishap")
+
+    def aftermath(self, random):
+        self.over.set()
+        if (killed := self.folder.with_name("killed")).exists():
+            shutil.rmtree(self.folder)
+            killed.rename(self.folder)
+            if len(found := sorted(self.folder.glob("run/update-*"))) > 1 and random.integers(2):
+                shutil.rmtree(found[-1])  # as if it had not been finished
+
+
+class Source:
+    def __init__(self, arrays, mishap, *ways):
+        self.batches, self.mishap, self.ways = list(Batches(arrays, 8)), mishap, ways
+
+    def __iter__(self):
+        for batch in self.batches:
+            self.mishap.moment(*self.ways)
+            yield batch
+
+
+class Diary:
+    """Has heard of everything once, although it fails after it has changed its state."""
+
+    def __init__(self, name, mishap):
+        self.name, self.mishap, self.heard = name, mishap, []
+
+    def on_update(self, trainer, update, logs):
+        self._hear(update, logs["loss"])
+        trainer.hyperparameters["ema"] = 0.5 + update / 100
+
+    def on_epoch(self, trainer, epoch, logs):
+        self._hear(epoch, logs["val_loss"])
+
+    def on_end(self, trainer):
+        self._hear(trainer.updates, 0)
+
+    def _hear(self, *what):
+        self.heard.append([self.name, *what])
+        self.mishap.moment("signal", "kill", "callback")
+
+    def get_state(self):
+        return self.heard
+
+    def set_state(self, state):
+        self.heard = state
+
+
+def script(mishap, executor, options, order=range(7)):
+    folder, (x, y) = mishap.folder, pairs(40)
+    optimizer = optax.inject_hyperparams(optax.adam)(0.05, eps=1e-3)
+    trainer = mishap.trainer = make_trainer(optimizer=optimizer, layout=Layout(split=2, executor=executor))
+    callbacks = [Diary("first", mishap), Diary("second", mishap), TensorBoard(folder / "board")]
+    callbacks += [CSVLogger(folder / every, every=every) for every in ("epoch", "update")]
+    callbacks += [EarlyStopping(patience=3, min_delta=0.01, restore_best=True), ReduceOnPlateau(patience=1)]
+    trainer.fit(
+        Source((x, y), mishap, "data", "stall"),
+        epochs=9,
+        validation=Source((x[:16], y[:16] * np.float32(0.1)), mishap, "validation", "stall"),
+        checkpoint_dir=folder / "run",
+        callbacks=[callbacks[i] for i in order],
+        keep_checkpoints=2,
+        progress=False,
+        **options,
+    )
+    record = json.loads((max(folder.glob("run/update-*")) / "ipujax.json").read_text())["record"]
+    seen = [sorted(repr(each["state"]) for each in record["fits"][0]["callbacks"]), logged_events(folder / "board")]
+    seen += [(folder / every).read_text() for every in ("epoch", "update")]
+    return everything(trainer), [*seen, dict(trainer.hyperparameters), callbacks[0].heard, callbacks[1].heard]
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))])
+def test_stops_at_random_points_and_in_random_ways_change_nothing(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr("ipujax._fit.stalls._GRACE_SECONDS", 0.1)
+    random, executor = np.random.default_rng(seed), EXECUTORS[seed % 2]
+    options = {"updates_per_execution": 1 + seed // 2, "checkpoint_every": 3, "prefetch": int(random.integers(3))}
+    arrays, seen = script(Mishap(tmp_path / "whole"), executor, options)
+    rows = list(csv.DictReader(seen[2].splitlines()))
+    assert 3 < len(rows) < 9  # it stopped early
+    assert seen[4]["learning_rate"] < 0.05
+    best = make_trainer(optimizer=optax.inject_hyperparams(optax.adam)(0.05, eps=1e-3))
+    best.restore(tmp_path / f"whole/run/update-{int(rows[-4]['update']):08d}")
+    assert_same(arrays[:2], everything(best)[:2])
+
+    stops = 0
+    for way in random.permutation(WAYS):
+        mishap = Mishap(tmp_path / "parts", way, int(random.integers(1, 3 if way == "validation" else 12)))
+        try:
+            script(mishap, executor, options, random.permutation(7))
+        except (RuntimeError, KeyboardInterrupt) as error:
+            stops += str(error) in ("mishap", "")
+        mishap.aftermath(random)
+    assert stops >= 4
+    for _ in range(2):  # the second finds it finished
+        resumed_arrays, resumed_seen = script(Mishap(tmp_path / "parts"), executor, options)
+        assert_same(resumed_arrays, arrays)
+        assert resumed_seen == seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_sigterm_while_the_source_stalls(tmp_path, prefetch):
+    program = """
+import os, signal, sys, threading, zoo
+def source():
+    yield from [zoo.column(0)] * 5
+    threading.Event().wait()
+class Terminate:
+    def on_update(self, trainer, update, logs):
+        if update == 5:
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
+options = {"checkpoint_dir": sys.argv[1], "prefetch": int(sys.argv[2]), "callbacks": [Terminate()]}
+zoo.scalar_trainer(zoo.just_w).fit(source(), **options)
+"""
+    run_python("-c", program, tmp_path, prefetch, status=-signal.SIGTERM, timeout=90)
+    assert [path.name for path in tmp_path.iterdir()] == ["update-00000005"]
+
+
+class At:
+    def __init__(self, hook, number, action):
+        setattr(self, hook, lambda trainer, reached, logs: action(trainer) if reached == number else None)
+
+
+def ctrl_c(trainer):
+    signal.raise_signal(signal.SIGINT)
+
+
+def fail(trainer):
+    raise RuntimeError("mishap")
+
+
+def valley(**options):
+    """Its validation losses are 1, 0, 1, 4, 9."""
+    return scalar_trainer(lambda m, x, training: m["w"] if training else (m["w"] + 2) ** 2, **options)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_the_best_epoch_and_its_average_outlast_a_restart_and_pruning(executor, tmp_path):
+    def run(*others, **options):
+        trainer, callbacks = (
+            valley(ema=0.5, layout=Layout(executor=executor)),
+            [EarlyStopping(restore_best=True), *others],
+        )
+        trainer.fit([column(0)], epochs=9, validation=[column(0)], callbacks=callbacks, **options)
+        return trainer.updates, trainer.model["w"], trainer.ema_model["w"]
+
+    options = {"checkpoint_dir": tmp_path, "keep_checkpoints": 1}
+    with pytest.raises(KeyboardInterrupt):
+        run(At("on_epoch", 3, ctrl_c), **options)
+    assert run(**options) == run() == (5, -2, -1.25)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["update-00000002", "update-00000005"]
+
+
+def logging_run(folder, updates, *others):
+    loggers = [CSVLogger(folder / "log.csv", every="update"), TensorBoard(folder / "board"), *others]
+    options = {"checkpoint_dir": folder / "run", "checkpoint_every": 2, "max_updates": updates}
+    scalar_trainer(just_w).fit([column(0)] * 9, callbacks=loggers, **options)
+    rows = csv.DictReader((folder / "log.csv").read_text("utf-8-sig").splitlines())
+    steps = [step for step, tag, _ in logged_events(folder / "board") if tag == "update/loss"]
+    return [int(row["update"]) for row in rows], steps
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda raw: raw,
+        lambda raw: raw[:-5],
+        lambda raw: b"\xef\xbb\xbf" + raw.replace(b"\r\n", b"\n").rstrip(),
+    ],
+    ids=["untouched", "torn", "saved by an editor"],
+)
+def test_logs_have_each_update_once_when_a_checkpoint_is_lost(tmp_path, edit):
+    logging_run(tmp_path, 4)
+    shutil.rmtree(tmp_path / "run/update-00000004")
+    (tmp_path / "log.csv").write_bytes(edit((tmp_path / "log.csv").read_bytes()))
+    assert logging_run(tmp_path, 4) == ([1, 2, 3, 4], [1, 2, 3, 4])
+
+
+@pytest.mark.slow
+def test_a_kill_before_the_first_checkpoint_takes_back_only_this_runs_rows(tmp_path):
+    logging_run(tmp_path, 2)
+    shutil.rmtree(tmp_path / "run")
+    program = """
+import os, pathlib, sys, train.test_stopping as tests
+tests.logging_run(pathlib.Path(sys.argv[1]), 3, tests.At("on_update", 2, lambda _: os.kill(os.getpid(), 9)))
+"""
+    run_python("-c", program, tmp_path, status=-signal.SIGKILL)
+    assert logging_run(tmp_path, 3) == ([1, 2, 1, 2, 3], [1, 2, 1, 2, 3])
+
+
+def test_another_runs_rows_are_never_removed(tmp_path):
+    logging_run(tmp_path, 2)
+    scalar_trainer(just_w).fit([column(0)], callbacks=[CSVLogger(tmp_path / "log.csv", every="update")])
+    with pytest.warns(UserWarning, match="rows of another run"):
+        assert logging_run(tmp_path, 3)[0] == [1, 2, 1, 3]
+
+
+def test_a_hook_that_fails_after_changing_the_trainer_does_not_change_it_twice(tmp_path):
+    def halve(trainer):
+        trainer.hyperparameters["learning_rate"] /= 2
+
+    def run(action):
+        trainer = scalar_trainer(just_w, optax.inject_hyperparams(optax.sgd)(1.0))
+        trainer.fit([column(0)], epochs=3, checkpoint_dir=tmp_path, callbacks=[At("on_epoch", 2, action)])
+        return trainer.model["w"]
+
+    with pytest.raises(RuntimeError):
+        run(lambda trainer: halve(trainer) or fail(trainer))
+    assert run(halve) == -2.5
+
+
+def test_a_request_to_stop_outlasts_an_error_but_not_the_end_of_its_fit(tmp_path):
+    def run(*others):
+        trainer = scalar_trainer(just_w)
+        trainer.fit([column(0)], epochs=4, checkpoint_dir=tmp_path, callbacks=[At("on_epoch", 2, bool), *others])
+        return trainer.updates
+
+    with pytest.raises(RuntimeError):
+        run(At("on_epoch", 2, fail))
+    assert [run(), run()] == [2, 4]
