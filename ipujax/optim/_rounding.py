@@ -19,7 +19,7 @@ def on_overflow(overflow: str, result: jax.Array, is_exact: jax.Array) -> jax.Ar
     overflowed = jnp.isinf(result) & ~is_exact
     if overflow == "saturate":
         return jnp.where(overflowed, jnp.sign(result) * jnp.finfo(jnp.float16).max, result)
-    return result * (~overflowed).astype(result.dtype)  # with a constant NaN, a trap's replay would blame that
+    return result - jnp.where(overflowed, result, 0)  # with a constant NaN, a trap's replay would blame that
 
 
 def stochastic_round(x: jax.Array, dtype: DTypeLike, key: jax.Array) -> jax.Array:
