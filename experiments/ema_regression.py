@@ -20,6 +20,7 @@ parser = make_parser("ema_regression", __doc__, micro_batches=16)
 for _name, _default in (("batch_size", 4), ("input_dim", 512), ("output_dim", 512)):
     _help = "rows in a micro-batch; " * (_name == "batch_size") + "default: %(default)s"
     parser.add_argument(f"--{_name}", f"--{_name.replace('_', '-')}", type=at_least(1), default=_default, help=_help)
+parser.add_argument("--ema-factor", "--ema_factor", type=float, default=0.9, help="the decay; default: %(default)s")
 
 
 def loss_fn(model: ipujax.models.TwinLinear, x: jax.Array) -> jax.Array:
@@ -32,7 +33,13 @@ def main(args: argparse.Namespace) -> dict[str, object]:
     layout = choose_layout(args, default, stages=1)
     model = ipujax.models.TwinLinear(args.input_dim, args.output_dim)
     trainer = ipujax.Trainer(
-        model, loss_fn, optax.sgd(1.0), micro_batches=args.micro_batches, reduction="sum", ema=0.9, layout=layout
+        model,
+        loss_fn,
+        optax.sgd(1.0),
+        micro_batches=args.micro_batches,
+        reduction="sum",
+        ema=args.ema_factor,
+        layout=layout,
     )
     shape = (args.micro_batches * args.batch_size, args.input_dim)
     plan = trainer.plan(jax.ShapeDtypeStruct(shape, np.float32))
@@ -43,6 +50,7 @@ def main(args: argparse.Namespace) -> dict[str, object]:
     losses, seconds = [], []
     for update in range(1, (args.updates or 1) + 1):
         x, start = random.random(shape, np.float32), time.perf_counter()
+        trainer.hyperparameters["ema"] = args.ema_factor  # an input of each update, as in the original
         logs = jax.device_get(trainer.step(x))
         seconds.append(time.perf_counter() - start)
         losses.append(float(logs["loss"]))

@@ -40,6 +40,7 @@ def make_trainer(args: argparse.Namespace) -> ipujax.Trainer:
         partials="float16" if args.use_float16_partials else "float32",
         loss_scale=args.loss_scaling_factor,
         traps=("invalid", "overflow", "divide"),
+        overflow="nan",
     )
     model = ipujax.models.FashionCNN(dtype=jnp.dtype(compute), rngs=nnx.Rngs(args.seed))
     optimizer = ipujax.optim.adamw(args.learning_rate, eps=1e-4, eps_style="keras")

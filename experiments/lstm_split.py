@@ -62,7 +62,12 @@ def measure(args: argparse.Namespace, layout: ipujax.Layout, checkpoints: int, *
     return figures(trainer.plan(batch), history, checkpoints=checkpoints)
 
 
-def print_table(runs: list[dict[str, Any]]) -> None:
+def print_table(args: argparse.Namespace, runs: list[dict[str, Any]]) -> None:
+    if args.readout == "slices" and len(runs) > 1:
+        print(
+            f"Every row is the model that reads {args.checkpoints + 1} slice(s), and only the LSTM's checkpoints "
+            "differ. Another --checkpoints is another model."
+        )
     print("checkpoints  first loss  seconds/update  peak MiB  temporaries MiB")
     for row in runs:
         print(
@@ -117,7 +122,7 @@ def main(args: argparse.Namespace) -> dict[str, object]:
     unbounded = replace(layout, budget=None)  # these only show what checkpoints save
     runs = [measure(args, unbounded, count, progress=False) for count in others if count != args.checkpoints]
     runs = sorted([results, *runs], key=lambda row: row["checkpoints"])
-    print_table(runs)
+    print_table(args, runs)
     if args.sweep and jax.process_index() == 0:
         plot(runs, args.seq_len, args.sweep)
     return results | {"runs": runs}

@@ -21,7 +21,7 @@ from ipujax._fit.checkpoints import RunCheckpoints
 from ipujax._fit.loop import Fit
 from ipujax._fit.options import FitOptions
 from ipujax._fit.position import Position
-from ipujax._graph.meshes import outside_any_mesh
+from ipujax._graph.meshes import callers_mesh, outside_any_mesh
 from ipujax._hosts import say
 from ipujax._layout import Layout, spread_of
 from ipujax._paths import local_path
@@ -200,7 +200,8 @@ class Trainer:
         report = self._runner.execute([checked])
         if self._runner.rule.precision.traps and report.trapped:
             report = self._runner.resolve_trap(checked)
-        return report.figures
+        # Inside the caller's mesh, JAX refuses arrays that are committed to other devices.
+        return report.figures if callers_mesh() is None else jax.device_put(jax.device_get(report.figures))
 
     @outside_any_mesh
     def gradients(self, batch: object) -> Any:

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 from ipujax._checkpoints.manifest import Json
 from ipujax._fit import checksums
 from ipujax._fit.prefetch import Prefetcher
+from ipujax._graph.meshes import back_in, callers_mesh
 from ipujax._hosts import say
 from ipujax._running.batch import Batch, as_batch
 from ipujax.data import Batches
@@ -77,6 +78,7 @@ class Feed:
     ) -> None:
         self.data, self.cursor, self.checked = data, cursor, checked
         self._rows_before_restoring: int | None = None
+        self._mesh = callers_mesh()
         self._updates_per_epoch, self._micro_batches = updates_per_epoch, micro_batches
         self.dropped: deque[tuple[int, int]] = deque()
         self.failed = False
@@ -91,7 +93,12 @@ class Feed:
         return self.cursor
 
     def _open(self) -> Iterator[object]:
-        return self.data.epoch(self.cursor.passes) if isinstance(self.data, Batches) else iter(self.data)
+        with back_in(self._mesh):
+            return self.data.epoch(self.cursor.passes) if isinstance(self.data, Batches) else iter(self.data)
+
+    def _next(self, iterator: Iterator[object]) -> object:
+        with back_in(self._mesh):
+            return next(iterator, _END)
 
     def seek(self, restored: bool, ours: bool) -> bool:
         """Moves the source to the cursor. False if the cursor turns out to be about other data.
@@ -132,7 +139,8 @@ class Feed:
                 stacklevel=2,
             )
         for _ in range(replayed):
-            deque(self._iterator, maxlen=0)
+            with back_in(self._mesh):
+                deque(self._iterator, maxlen=0)
             self._iterator = self._open()
         self._skip(self._iterator)
         return True
@@ -140,7 +148,7 @@ class Feed:
     def _skip(self, iterator: Iterator[object]) -> None:
         saved, checksum, rows = self.cursor, 0, 0
         for _ in range(saved.taken):
-            if (raw := next(iterator, _END)) is _END:
+            if (raw := self._next(iterator)) is _END:
                 raise ValueError(
                     f"Training had taken {saved.taken} batches of a pass, but the data has fewer. Pass the same data."
                 )
@@ -197,7 +205,7 @@ class Feed:
         while self._updates_per_epoch is None or done < self._updates_per_epoch:
             if self._iterator is None:
                 self._iterator = self._open()
-            raw = next(self._iterator, _END)
+            raw = self._next(self._iterator)
             if raw is _END:
                 if not useful:
                     raise ValueError(self._why_empty(done))

@@ -10,6 +10,7 @@ from pathlib import Path
 from ipujax._checkpoints import folders
 from ipujax._fit.calls import CallbackRecord, Event, FitCall
 from ipujax._fit.matching import describe, match, new_record, other_settings
+from ipujax._graph.meshes import back_in, callers_mesh
 from ipujax._hosts import is_first, say
 from ipujax._state.store import StateStore
 
@@ -104,7 +105,8 @@ class Hooks:
             return False
         replacements = self._store.replacements
         try:
-            answer = bool(getattr(callback, hook)(self._trainer, *arguments))
+            with back_in(callers_mesh()):
+                answer = bool(getattr(callback, hook)(self._trainer, *arguments))
             if record.has_state:
                 record.state = self._state_of(callback)
         except BaseException:

@@ -4,7 +4,7 @@ from math import prod
 
 from jax.extend.core import JaxprEqn
 
-from ipujax._graph.equations import Parameters, shape_of
+from ipujax._graph.equations import Parameters, is_key, shape_of
 
 _ELEMENTWISE = frozenset(
     """
@@ -30,7 +30,7 @@ def operand_axes(equation: JaxprEqn, axis: int) -> list[int | None] | None:
         return None
     name, parameters = equation.primitive.name, equation.params
     shapes, result = [shape_of(atom).shape for atom in equation.invars], shape_of(equation.outvars[0]).shape
-    if name in _ELEMENTWISE or (name in _ON_KEYS and axis < max(map(len, shapes))):
+    if name in _ELEMENTWISE or (name in _ON_KEYS and axis < max(map(len, shapes)) and _draws_by_key(equation)):
         return [axis if shape[axis : axis + 1] == (result[axis],) else None for shape in shapes]
     if name in ("slice", "concatenate") and all(shape[axis] == result[axis] for shape in shapes):
         return [axis] * len(shapes)
@@ -51,6 +51,12 @@ def operand_axes(equation: JaxprEqn, axis: int) -> list[int | None] | None:
         lhs, rhs = ([i for i in range(len(shapes[s])) if i not in (*contracted[s], *batched[s])] for s in (0, 1))
         return list([*zip(*batched, strict=True), *((i, None) for i in lhs), *((None, i) for i in rhs)][axis])
     return None
+
+
+def _draws_by_key(equation: JaxprEqn) -> bool:
+    """Threefry does. A batch of "rbg" keys draws all its numbers from the first."""
+    shapes = map(shape_of, (*equation.invars, *equation.outvars))
+    return all(str(shape.dtype) == "key<fry>" for shape in shapes if is_key(shape))
 
 
 def resized(equation: JaxprEqn, axis: int, length: int) -> Parameters:

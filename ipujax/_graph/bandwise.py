@@ -37,7 +37,7 @@ def new_band(whole: Var, window: Window) -> Var:
 def windows_taken(equation: JaxprEqn, axis: int | None = None) -> list[Window] | None:
     """For an operation that only selects ranges, that of each result. It is along `axis`, or the first that is cut."""
     parameters = equation.params
-    if equation.primitive.name == "split" and axis in (None, parameters["axis"]):
+    if equation.primitive.name == "split" and axis in (None, parameters["axis"]) and all(parameters["sizes"]):
         stops = [int(sum(parameters["sizes"][: i + 1])) for i in range(len(equation.outvars))]
         return [Window(parameters["axis"], *ends) for ends in zip([0, *stops], stops, strict=False)]
     if equation.primitive is primitives.slice_p and set(parameters["strides"] or [1]) == {1}:

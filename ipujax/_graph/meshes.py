@@ -6,8 +6,9 @@ become marks that name the axes alone, so that an executor can apply them on its
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from functools import wraps
 from typing import ParamSpec, TypeVar, cast
 
@@ -15,9 +16,10 @@ import jax
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn, primitives
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from ipujax._graph.equations import FlatJaxpr, at_any_depth, bind, is_key
+from ipujax._graph.refusals import OWN_DEVICES
 from ipujax._graph.walk import replace_everywhere
 
 Given = ParamSpec("Given")
@@ -27,17 +29,25 @@ Split = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes 
 _CONSTRAINT = "ipujax_constraint:"
 _UNKNOWN_AXIS = re.compile(r"Resource axis: (.+?) of P")
 _ANY_AXIS = "ipujax_any"
+_CALLERS_MESH: ContextVar[Mesh | None] = ContextVar("callers_mesh", default=None)
 
 
 def trace_on_its_mesh(trace: Callable[[], Result], axes: Iterable[str] = ()) -> Result:
-    """Calls `trace` under a mesh of `axes`, and again with more axes for as long as JAX misses one."""
-    names = list(axes)
+    """Calls `trace` under a mesh of `axes` and the caller's, and again with more for as long as JAX misses one."""
+    names = list(dict.fromkeys([*axes, *(ambient.axis_names if (ambient := callers_mesh()) else ())]))
     while True:
         mesh = AbstractMesh((1,) * len(names), tuple(names), (AxisType.Auto,) * len(names))
         try:
             with jax.sharding.use_abstract_mesh(mesh):
                 return trace()
         except (RuntimeError, ValueError) as error:
+            if "cannot change the size" in str(error) or "marked as manual" in str(error):
+                raise ValueError(f"The model's shard_map {OWN_DEVICES}.") from error
+            if "can only refer to Auto axes" in str(error):
+                raise ValueError(
+                    "A sharding constraint names a mesh of explicit axes, as jax.make_mesh makes by default. Give it "
+                    "the PartitionSpec alone, or make the mesh with axis_types=(jax.sharding.AxisType.Auto, ...)."
+                ) from error
             if "of type Auto" in str(error):
                 raise ValueError(
                     "The model asks for explicit sharding, with out_sharding= or reshard, but ipujax leaves a stage's "
@@ -55,10 +65,38 @@ def outside_any_mesh(function: Callable[Given, Result]) -> Callable[Given, Resul
 
     @wraps(function)
     def wrapped(*arguments: Given.args, **keywords: Given.kwargs) -> Result:
-        with nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
+        if jax.sharding.get_abstract_mesh().empty:
             return function(*arguments, **keywords)
+        token = _CALLERS_MESH.set(jax.sharding.get_mesh())
+        try:
+            with jax.set_mesh(None):
+                return function(*arguments, **keywords)
+        finally:
+            _CALLERS_MESH.reset(token)
 
     return wrapped
+
+
+def callers_mesh() -> Mesh | None:
+    """The one that `outside_any_mesh` has set aside on this thread."""
+    return _CALLERS_MESH.get()
+
+
+def back_in(mesh: Mesh | None) -> AbstractContextManager[object]:
+    """For the caller's own code, such as a data source or a callback."""
+    return nullcontext() if mesh is None else jax.set_mesh(mesh)
+
+
+def read_in_callers_mesh(source: Iterable[Result]) -> Iterator[Result]:
+    with back_in(callers_mesh()):
+        items = iter(source)
+    while True:
+        with back_in(callers_mesh()):
+            try:
+                item = next(items)
+            except StopIteration:
+                return
+        yield item
 
 
 def split_of(spec: Iterable[object]) -> Split:

@@ -29,8 +29,9 @@ from ipujax._graph.equations import (
     shape_of,
     trace,
 )
-from ipujax._graph.meshes import without_meshes
+from ipujax._graph.meshes import trace_on_its_mesh, without_meshes
 from ipujax._graph.placement import Placement
+from ipujax._graph.refusals import refuse_unsupported
 from ipujax._graph.traced import Input, Role, Traced, Weighting
 from ipujax.schedules._tasks import Kind, Link, Phase
 
@@ -174,12 +175,17 @@ def _trace_stage(
         seeds = [seed.astype(end.dtype) for seed, end in zip(arguments[len(primals) :], ends, strict=False)]
         return [*outputs, *pullback(seeds)]
 
+    def trace_both() -> FlatJaxpr:  # only now are the rules of custom derivatives run
+        both = trace_on_its_mesh(lambda: trace(both_passes, shapes, final=True))
+        refuse_unsupported(both.equations)
+        return both
+
     shapes = [*map(shape_of, primals), *(incoming if traced.training else ())]
     if rewrite is None:
         form = form_of(primals, stage.equations, [*stage.outputs, *varied]), len(varied), tuple(seeded), tuple(shapes)
-        flat = traces[form] = traces.get(form) or trace(both_passes, shapes, final=True)
+        flat = traces[form] = traces.get(form) or trace_both()
     else:
-        flat = rewrite(without_meshes(trace(both_passes, shapes, final=True)))
+        flat = rewrite(without_meshes(trace_both()))
     renamed = dict(zip(primals, flat.inputs, strict=False))
     inputs = {renamed[var]: traced.inputs[var] for var in direct}
     sent, rest = flat.outputs[: len(stage.sent)], flat.outputs[len(stage.sent) :]

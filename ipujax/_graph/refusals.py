@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 from ipujax._graph.equations import at_any_depth, is_ref
 from ipujax._graph.source import source_line
 
-_OWN_DEVICES = (
+OWN_DEVICES = (
     "runs on devices of its own choice, but a stage runs on the layout's. Write it as ordinary JAX, and split it "
     "with Layout(stage_mesh=...) and jax.lax.with_sharding_constraint"
 )
@@ -18,7 +18,7 @@ def refuse_unsupported(equations: Iterable[JaxprEqn]) -> None:
     for equation in at_any_depth(equations):
         name = equation.primitive.name
         if name in ("shard_map", "xla_pmap"):
-            raise ValueError(f"The shard_map or pmap at {source_line(equation)} {_OWN_DEVICES}.")
+            raise ValueError(f"The shard_map or pmap at {source_line(equation)} {OWN_DEVICES}.")
         if name == "check" and not equation.params["debug"]:
             raise ValueError(
                 f"checkify.check at {source_line(equation)} needs checkify around the whole program, which a pipeline "

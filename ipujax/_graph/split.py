@@ -1,5 +1,6 @@
 """Places stages without marks: by weight path, or at chosen layer boundaries."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
@@ -77,11 +78,17 @@ class Splitter:
         windows = [
             window_of_steps(equation, step, step + 1) for step in range(equation.params["length"] * bool(stacked))
         ]
-        steps = [[use for var in stacked for use in self._uses_of(var, window)] for window in windows]
-        if not steps or any(use.layer is None for use in steps[0]):
-            return [whole]
-        layered = {use.name for use in steps[0]}
-        return [[*steps[0], *(use for use in whole if use.name not in layered)], *steps[1:]]
+        steps = [
+            [use for var in stacked for use in self._uses_of(var, window) if use.layer is not None]
+            for window in windows
+        ]
+        layered = {use.name for use in steps[0]} if steps else set()
+        shared = [use for use in whole if use.name not in layered]
+        # A recurrent layer may take a table with a row for each step, but its matrices are the same in all.
+        is_recurrent = any(self._dimensions[use.name] > 1 for use in shared) and all(
+            self._dimensions[name] < 3 for name in layered
+        )
+        return [whole] if not layered or is_recurrent else [[*steps[0], *shared], *steps[1:]]
 
     def place(self, cuts: Sequence[Cut], count: int) -> Placement:
         equations, stage_of = [], dict[int, int]()
@@ -105,9 +112,9 @@ class Splitter:
                 starts.append(cut)
             layer = parent
         spans = self._state_spans()
-        return [cut for cut in starts[1:] if not any(first < cut.equation <= last for first, last in spans)]
+        return [cut for cut in starts[1:] if not any(first < cut <= last for first, last in spans)]
 
-    def _state_spans(self) -> list[tuple[int, int]]:
+    def _state_spans(self) -> list[tuple[Cut, Cut]]:
         """From the first read of each running state to its write, which must share a stage."""
         first: dict[Var, int] = {}
         made: dict[Var, int] = {}
@@ -115,7 +122,12 @@ class Splitter:
             first |= {var: index for var in variables(equation.invars) if var not in first}
             made |= dict.fromkeys(equation.outvars, index)
         pairs = [(var, self.traced.writes[i]) for var, i in self.traced.with_role(Role.RUNNING).items()]
-        return [(first[old], made[new]) for old, new in pairs if old in first and isinstance(new, Var) and new in made]
+        return [
+            (Cut(first[old]), Cut(made[new], sys.maxsize))
+            for old, new in pairs
+            if old in first and isinstance(new, Var) and new in made
+            if not (first[old] == made[new] and _has_own_for_each_step(self.equations[made[new]], old, new))
+        ]
 
     def cuts_at(self, paths: Sequence[str]) -> list[Cut]:
         cuts: list[Cut] = []
@@ -127,7 +139,7 @@ class Splitter:
             hits = [cut for run in runs for cut in run if cut not in cuts]
             if hits:
                 cuts.append(hits[0])
-            elif self.traced.training:
+            elif self.traced.training or not self._may_be_skipped(path):
                 raise ValueError(self._why_not(path, cuts))
             else:  # a prediction may skip layers; this stage is then empty
                 cuts.append(cuts[-1] if cuts else Cut(0))
@@ -148,12 +160,29 @@ class Splitter:
     def _has_path(self, path: str) -> bool:
         return any(is_under(name, path) for name in self._every_name)
 
+    def _may_be_skipped(self, path: str) -> bool:
+        """Whether the model has that weight or that layer of a stack, although this function does not read it."""
+        stack, _, number = path.strip("/").rpartition("/")
+        shapes = [
+            set(shape_of(var).shape)
+            for var, name in self._names.items()
+            if any(is_under(alias, stack) for alias in self.aliases.get(name, [name]))
+        ]
+        lengths = set.intersection(*shapes) if shapes and stack and number.isdecimal() else set()
+        return self._has_path(path) or any(int(number) < length for length in lengths)
+
     def _why_not(self, path: str, cuts: list[Cut]) -> str:
         stack, _, number = path.strip("/").rpartition("/")
         layers = {use.layer for own in self.reads.values() for use in own if is_under(use.name, stack)} - {None}
         if layers and number.isdecimal() and int(number) not in layers and not self._has_path(path):
             numbers = sorted(filter(lambda layer: layer is not None, layers))  # type: ignore[type-var]
             return f"split names {path!r}, but the layers stacked under {stack!r} are {numbers[0]} to {numbers[-1]}."
+        if not layers and not self._has_path(path) and self._may_be_skipped(path):
+            return (
+                f"split names {path!r}, but no scan takes its layers straight from the weights under {stack!r}. If "
+                "they first pass through a mask, a custom rule or another function, move that into the scan's body. "
+                "A scan that uses a jax.Ref, or that is inside a remat, cannot be cut."
+            )
         if not self._has_path(path) and not (layers and number.isdecimal()):
             known = list(dict.fromkeys(name.rpartition("/")[0] or name for name in self._every_name))
             shown = ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
@@ -176,3 +205,11 @@ class Splitter:
             " A scan can be cut only if each of its steps takes one layer of stacked weights. Other loops, branches "
             "and remats run as one operation, so put a remat inside the scan, not around it."
         )
+
+
+def _has_own_for_each_step(equation: JaxprEqn, old: Var, new: Var) -> bool:
+    """Whether it is a scan that reads and writes that state a layer at a time."""
+    if equation.primitive is not primitives.scan_p:
+        return False
+    _, carry, stacked = scan_operands(equation, equation.invars)
+    return old in variables(stacked) and new in equation.outvars[len(carry) :]

@@ -7,6 +7,7 @@ import chex
 import jax
 import numpy as np
 
+from ipujax._graph.meshes import read_in_callers_mesh
 from ipujax._running.batch import Batch, as_batch
 from ipujax._running.functions import UserFunction, parameters_of
 from ipujax._running.runner import Runner
@@ -34,7 +35,7 @@ def finite_batches(data: Any, name: str) -> Iterable[object]:
         return [data]
     check_source(data, name)
     if not isinstance(data, Batches):
-        return data
+        return read_in_callers_mesh(data)
     if data.repeat:
         raise ValueError(f"{name} is endless. Make its Batches with repeat=False.")
     return data.epoch(0)

@@ -1,7 +1,7 @@
 """How a model asks for its arrays to be split over the axes of a mesh."""
 
 import jax
-from flax import nnx
+from flax import linen, nnx
 from flax.core.meta import Partitioned
 from jax.sharding import NamedSharding
 
@@ -30,4 +30,6 @@ def _annotation(node: object, leaf: object) -> Split:
 def _declared(node: object) -> jax.P:
     if isinstance(node, nnx.Variable):
         return nnx.get_partition_spec(node).get_value() or jax.P()
+    if isinstance(node, linen.LogicallyPartitioned) and (rules := node.rules or linen.get_logical_axis_rules()):
+        return linen.logical_to_mesh_axes(node.names, rules) or jax.P()
     return node.get_partition_spec() if isinstance(node, Partitioned) else jax.P()

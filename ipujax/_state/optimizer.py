@@ -1,6 +1,7 @@
 """The user's optimizer and its state. Typed random keys are held as raw data, which can be stored like any array."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,10 +38,28 @@ def as_optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTrans
     def update(
         updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None, **extra: object
     ) -> tuple[optax.Updates, optax.OptState]:
-        updates, state = inner.update(updates, unbox_keys(state), params, **extra)
+        with _refusing_constraints():
+            updates, state = inner.update(updates, unbox_keys(state), params, **extra)
         return updates, _box_keys(state)
 
-    return optax.GradientTransformationExtraArgs(lambda params: _box_keys(inner.init(params)), update)
+    def init(params: optax.Params) -> optax.OptState:
+        with _refusing_constraints():
+            return _box_keys(inner.init(params))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@contextmanager
+def _refusing_constraints() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "non-empty mesh" not in str(error):
+            raise
+        raise ValueError(
+            "The optimizer has a sharding constraint, but the layout splits gradients and optimizer state like their "
+            "weights. Leave it out, and annotate the weights."
+        ) from error
 
 
 class Injected(NamedTuple):

@@ -28,10 +28,13 @@ class StateOutline:
 
     @cached_property
     def annotated_axes(self) -> list[str]:
-        """The mesh axes that the model's annotations name, beginning with the one that splits the most."""
+        """The mesh axes that the model's annotations name, beginning with the one that splits the most.
+
+        A first axis hardly counts, as it may be that of stacked layers.
+        """
         elements = Counter[str]()
         for leaf, annotation in zip(self.shapes.model.flat, self.annotations.flat, strict=True):
-            elements.update({name: leaf.size for names in annotation for name in names})
+            elements.update({name: leaf.size if axis else 1 for axis, names in enumerate(annotation) for name in names})
         return [name for name, _ in elements.most_common()]
 
     @property

@@ -178,6 +178,68 @@ def test_a_layer_that_is_not_there(split, message):
         Trainer(Scanned(4), mse, LAMB, layout=Layout(split=split)).plan(pairs(2))
 
 
+def test_a_recurrent_layer_with_a_row_for_each_step_is_not_cut():
+    def loss_fn(params, batch):
+        x, _ = jax.lax.scan(lambda x, row: (jnp.tanh(x @ params["same"] + row), None), batch[0], params["table"])
+        return (x @ params["last"]).mean()
+
+    params = {"same": stacked(4, 4), "table": stacked(64, 4), "last": stacked(4, 4)}
+    trainer = Trainer(params, loss_fn, optax.sgd(1.0), layout=Layout(split=2))
+    assert list(map(set, layers_by_stage(trainer, pairs(2)))) == [{"same", "table"}, {"last"}]
+
+
+def test_a_stack_that_passes_through_a_function_first():
+    def loss_fn(params, batch):
+        stacks = params["layers"], jax.nn.softplus(params["gates"])
+        return jax.lax.scan(lambda x, own: (jnp.tanh(x @ own[0]) * own[1], None), batch[0], stacks)[0].mean()
+
+    params = {"layers": stacked(4, 4, 4), "gates": stacked(4, 4)}
+    trainer = descends_like_grad(params, loss_fn, Layout(split=2, executor="mpmd"))
+    assert "layers[2:4]" in layers_by_stage(trainer, pairs(6))[1]
+    with pytest.raises(ValueError, match="move that into the scan's body"):
+        trainer.with_layout(Layout(split=("gates/2",))).plan(pairs(6))
+
+
+def test_running_state_that_the_layers_share_keeps_them_together():
+    class Shared(nnx.Module):
+        def __init__(self):
+            self.layers, self.last = nnx.Param(stacked(8, 4, 4)), nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+            self.level = nnx.BatchStat(jnp.zeros(4))
+
+        def __call__(self, x):
+            def layer(carry, kernel):
+                return (jnp.tanh(carry[0] @ kernel), carry[1] + carry[0].mean(0)), None
+
+            (x, self.level[...]), _ = jax.lax.scan(layer, (x, self.level[...]), self.layers[...])
+            return self.last(x)
+
+    trainer = Trainer(Shared(), mse, optax.sgd(1.0), layout=Layout(split=2))
+    assert layers_by_stage(trainer, pairs(2)) == [["layers"], ["last"]]
+
+
+@pytest.mark.parametrize("kind", ["rbg", "unsafe_rbg"])
+def test_a_stack_is_made_the_same_with_any_kind_of_key(kind):
+    def make():
+        return {
+            "layers": jax.vmap(lambda key: jax.random.normal(key, (4, 4)))(
+                jax.random.split(jax.random.key(0, impl=kind), 4)
+            )
+        }
+
+    def loss_fn(params, batch):
+        return jax.lax.scan(lambda x, kernel: (x @ kernel, None), batch[0], params["layers"])[0].mean()
+
+    trainer = Trainer(make, loss_fn, optax.sgd(0.0), layout=Layout(split=2, executor="mpmd"))
+    trainer.step(pairs(2))
+    assert_close(trainer.model, make())
+
+
+@pytest.mark.parametrize("path", ["blokcs/2", "blocks/9"])
+def test_a_trainer_that_only_evaluates_refuses_a_path_that_is_not_there(path):
+    with pytest.raises(ValueError, match=f"split names '{path}'"):
+        Trainer(Scanned(4), mse, layout=Layout(split=(path,))).evaluate(pairs(2))
+
+
 def test_a_scan_over_time_is_not_cut():
     def loss_fn(block, batch):
         return jax.lax.scan(lambda x, _: (block(x), None), batch[0], length=4)[0].sum()

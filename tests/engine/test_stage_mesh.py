@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax.sharding import Mesh, NamedSharding
 from oracle import PlainLoop, assert_close, assert_same
 from zoo import EXECUTORS, SCHEDULES, Block, Scanned, mse, pairs
@@ -143,6 +143,74 @@ def test_fit_inside_a_mesh_of_explicit_axes(executor, tmp_path):
         trainer.fit([pairs(8)], validation=[pairs(3)], checkpoint_dir=tmp_path, progress=False)
         trained = trainer.model
     assert_close(trained, loop.model)
+
+
+def test_the_callers_own_code_keeps_its_mesh():
+    @jax.custom_vjp
+    def pinned(x):
+        return x
+
+    pinned.defvjp(lambda x: (x, None), lambda _, g: (jax.lax.with_sharding_constraint(g, jax.P(None, "model")),))
+
+    def loss_fn(model, batch):
+        return pinned(model(batch[0])).mean() * jax.sharding.get_abstract_mesh().shape["data"]
+
+    class Shards:
+        def __iter__(self):
+            yield jax.device_put(pairs(4), jax.P("data"))
+
+        def on_update(self, trainer, update, logs):
+            next(iter(self))
+
+    model = two_blocks()
+    loop = PlainLoop(model, lambda model, batch: model(batch[0]).mean(), OPTIMIZER)
+    trainer, losses = (
+        Trainer(model, loss_fn, OPTIMIZER, layout=Layout(split=2)),
+        [loop.step(pairs(4)) for _ in range(3)],
+    )
+    with jax.set_mesh(Mesh(np.reshape(jax.devices()[4:], (2, 2)), ("data", "model"))):
+        history = trainer.fit(Shards(), validation=Shards(), callbacks=[Shards()])
+        total = sum(trainer.step(pairs(4))["loss"] for _ in range(2))
+    assert history["loss"][0] + float(total) == pytest.approx(sum(losses), rel=1e-5)
+
+
+def test_other_ways_to_ask_for_devices_are_refused_with_the_way_out():
+    mesh = Mesh(np.array(jax.devices()[:2]), ("model",))
+    explicit = NamedSharding(
+        jax.make_mesh((2,), ("model",), axis_types=(jax.sharding.AxisType.Explicit,)), jax.P("model")
+    )
+    in_the_gradient = jax.custom_vjp(lambda x: x)
+    mapped = jax.shard_map(jnp.sin, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+    in_the_gradient.defvjp(lambda x: (x, None), lambda _, g: (mapped(g),))
+    constrained = optax.stateless(lambda g, _: jax.lax.with_sharding_constraint(g, jax.P("model")))
+    for function, optimizer, message in [
+        (jax.shard_map(jnp.sin, in_specs=jax.P("model"), out_specs=jax.P("model")), OPTIMIZER, "stage_mesh="),
+        (in_the_gradient, OPTIMIZER, "stage_mesh="),
+        (lambda x: jax.lax.with_sharding_constraint(x, explicit), OPTIMIZER, "PartitionSpec alone"),
+        (jnp.sin, constrained, "annotate the weights"),
+    ]:
+        with jax.set_mesh(mesh), pytest.raises(ValueError, match=message):
+            Trainer({"w": np.ones(2, "f4")}, lambda m, x, f=function: f(m["w"]).sum(), optimizer).step(pairs(2))
+
+
+def test_linens_logical_axes_follow_its_rules():
+    dense = linen.Dense(6, kernel_init=linen.with_logical_partitioning(linen.initializers.ones, ("embed", "mlp")))
+    variables, layout = dense.init(jax.random.key(0), np.ones((1, 4))), Layout(stage_mesh=TWO_WAYS)
+    with linen.logical_axis_rules((("mlp", "model"), ("embed", None))):
+        trainer = Trainer(variables, lambda v, x: dense.apply(v, x).sum(), OPTIMIZER, layout=layout)
+    assert trainer.step(np.ones((1, 4), "f4"))["loss"] == 24
+    assert shard_shapes(trainer)["params/kernel"] == (4, 3)
+
+
+def test_autoplan_does_not_take_the_axis_of_stacked_layers_for_its_mesh():
+    def make():
+        make_block = nnx.vmap(
+            lambda key: Block(nnx.Rngs(key), axis="model"), transform_metadata={nnx.PARTITION_NAME: "layers"}
+        )
+        return make_block(jax.random.split(jax.random.key(0), 2))
+
+    with pytest.warns(UserWarning, match=r"stage_mesh=\{'model': 2\}"):
+        Trainer(nnx.eval_shape(make), mse, OPTIMIZER, layout=Layout(stage_mesh={"other": 2}))
 
 
 def test_a_function_may_make_an_annotated_model_without_a_mesh():

@@ -52,7 +52,9 @@ def test_lstm_split_at_full_size(tmp_path):
 
 @slow
 def test_lstm_split_sweep_with_graphcores_readout(tmp_path):
-    runs = run(tmp_path, "lstm_split", "--seq-len", 8, "--readout", "slices", "--sweep", "--epochs", 2)[1]["runs"]
+    out, results = run(tmp_path, "lstm_split", "--seq-len", 8, "--readout", "slices", "--sweep", "--epochs", 2)
+    assert "Every row is the model that reads 8 slice(s)" in out
+    runs = results["runs"]
     assert [row["checkpoints"] for row in runs] == [0, 1, 3, 7]
     assert [row["losses"][0] for row in runs] == pytest.approx([runs[0]["losses"][0]] * 4, rel=1e-4)
     assert (tmp_path / "lstm_split_sweep.png").stat().st_size
@@ -68,22 +70,24 @@ def test_the_longest_sequence_fits_and_the_next_does_not():
     assert longest > 1.5 * lstm_split.longest_sequence(args, layout, 0)
 
 
-@pytest.mark.parametrize("replicas", ["1", "2"])
-def test_ema_regression_equals_its_closed_form(replicas, capsys):
-    results = ema_regression.main(ema_regression.parser.parse_args(["--replicas", replicas, "--batch-size", "4"]))
+@pytest.mark.parametrize(("options", "decay"), [([], 0.9), (["--replicas", "2", "--ema-factor", "0.5"], 0.5)])
+def test_ema_regression_equals_its_closed_form(options, decay, capsys):
+    results = ema_regression.main(ema_regression.parser.parse_args([*options, "--batch-size", "4"]))
     x = np.random.default_rng(0).random((64, 512), np.float32).astype(float)
     assert results["micro_losses"] == pytest.approx(4 * x.sum(1).reshape(16, 4).mean(1), rel=1e-5)
     assert len(capsys.readouterr().out.splitlines()[0].split(":")[1].split()) == 16
     gradient = x.sum(0) / 1024
-    for name, expected in (("weights", 1 - gradient), ("ema_weights", 1 - 0.1 * gradient)):
+    for name, expected in (("weights", 1 - gradient), ("ema_weights", 1 - (1 - decay) * gradient)):
         summary = pytest.approx({"mean": expected.mean(), "min": expected.min(), "max": expected.max()}, rel=1e-6)
         assert results[f"{name}1"] == results[f"{name}2"] == summary
 
 
 @slow
 def test_the_gradient_normalisation_table(tmp_path):
-    weights = [line.split()[-1] for line in run(tmp_path, "gradient_normalisation")[0].splitlines()[1:]]
-    assert weights == ["1.9999995"] * 19 + ["NaN", "1.0"]
+    table, stages = run(tmp_path, "gradient_normalisation")[0].split("\n\n")
+    errors, weights = zip(*(line.split()[-2:] for line in table.splitlines()[1:]), strict=True)
+    assert (errors, weights) == (("1",) * 21, ("1.9999995",) * 19 + ("NaN", "1.0"))
+    assert [line.split()[:3] for line in stages.splitlines()[3:]] == [["0", "0", "first"], ["1", "1", "second"]]
 
 
 @slow

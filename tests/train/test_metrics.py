@@ -81,8 +81,8 @@ def test_a_sown_value_is_a_metric(executor):
                 return x * self.w**2
 
     def sown(model, x):
-        loss = model(x).mean()
-        return loss, {"hidden": Rows(nnx.pop(model, nnx.Intermediate)["hidden"][0])}
+        output, captured = nnx.capture(model, nnx.Intermediate)(x)
+        return output.mean(), {"hidden": Rows(captured["hidden"][0])}
 
     trainer = Trainer(Sowing(), sown, optax.sgd(0.0), micro_batches=2, layout=Layout(executor=executor))
     assert list(trainer.step(column(1, 2, 3, 4))["hidden"]) == [2, 4, 6, 8]
