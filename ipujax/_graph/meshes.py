@@ -28,6 +28,7 @@ Split = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes 
 
 _CONSTRAINT = "ipujax_constraint:"
 _UNKNOWN_AXIS = re.compile(r"Resource axis: (.+?) of P")
+_OTHER_MESH = re.compile("cannot change the size|marked as manual|mesh passed to shard_map")
 _ANY_AXIS = "ipujax_any"
 _CALLERS_MESH: ContextVar[Mesh | None] = ContextVar("callers_mesh", default=None)
 
@@ -41,7 +42,7 @@ def trace_on_its_mesh(trace: Callable[[], Result], axes: Iterable[str] = ()) -> 
             with jax.sharding.use_abstract_mesh(mesh):
                 return trace()
         except (RuntimeError, ValueError) as error:
-            if "cannot change the size" in str(error) or "marked as manual" in str(error):
+            if _OTHER_MESH.search(str(error)):
                 raise ValueError(f"The model's shard_map {OWN_DEVICES}.") from error
             if "can only refer to Auto axes" in str(error):
                 raise ValueError(
