@@ -5,7 +5,7 @@ python -m ipujax.launch -n 2 --ipus 1 -m benchmarks.state_memory --folder SHARED
 """
 
 import argparse
-import resource
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -19,10 +19,11 @@ import ipujax
 
 
 def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10  # Linux counts it in KiB
+    """On Linux. `getrusage` would start from the peak of the process that started this one."""
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) / 2**10
 
 
-def measure(layers: int, width: int, stages: int, source: str, folder: Path) -> dict[str, float]:
+def measure(layers: int, width: int, layout: ipujax.Layout, source: str, folder: Path) -> dict[str, float]:
     """The growth of the peak resident size, in MiB, by the end of each action."""
 
     def make_model() -> nnx.Sequential:
@@ -37,7 +38,7 @@ def measure(layers: int, width: int, stages: int, source: str, folder: Path) -> 
         lambda model, x: (model(x) ** 2).mean(),
         optax.adam(1e-4),
         micro_batches=4,
-        layout=ipujax.Layout(split=stages),
+        layout=layout,
     )
     actions = {
         "build": lambda: None,
@@ -58,12 +59,14 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--stages", type=int, default=2)
+    parser.add_argument("--executor", default="auto")
     parser.add_argument("--source", choices=["function", "model"], default="function", help="what Trainer is given")
     parser.add_argument("--folder", type=Path, help="for the checkpoints; by default a temporary one")
     args = parser.parse_args()
     ipujax.configure(ipus=args.stages)
+    layout = ipujax.Layout(split=args.stages, executor=args.executor)
     with tempfile.TemporaryDirectory() as scratch:
-        growth = measure(args.layers, args.width, args.stages, args.source, args.folder or Path(scratch))
+        growth = measure(args.layers, args.width, layout, args.source, args.folder or Path(scratch))
     line = ", ".join(f"{name} {mib:.0f}" for name, mib in growth.items())
     # The launcher hides the other processes' standard output.
     print(f"process {jax.process_index()}, MiB after {line}", file=sys.stderr if jax.process_index() else sys.stdout)

@@ -179,8 +179,19 @@ def form_of(inputs: Sequence[Var], equations: Sequence[JaxprEqn], outputs: Seque
             for atom in atoms
         )
 
-    body = tuple((e.primitive, tuple(e.params.items()), forms(e.invars), forms(e.outvars)) for e in equations)
+    body = tuple(
+        (e.primitive, tuple(map(_comparable, e.params.items())), forms(e.invars), forms(e.outvars)) for e in equations
+    )
     return body, forms(outputs)
+
+
+def _comparable(parameter: tuple[str, object]) -> Hashable:
+    """One that cannot be hashed, such as a custom derivative's rule, equals only itself."""
+    try:
+        hash(parameter)
+    except TypeError:
+        return parameter[0], id(parameter[1])
+    return parameter
 
 
 def read(values: Values, atoms: Iterable[Atom]) -> list[jax.Array]:

@@ -10,7 +10,7 @@ from oracle import assert_close
 from zoo import Chain, chain, executor_of, mse, pairs
 
 from experiments import transformer
-from ipujax import Layout, Trainer, models
+from ipujax import Layout, Trainer, models, nn
 from ipujax._planning.stages import summarise_stages
 
 SGD = optax.sgd(0.1)
@@ -117,3 +117,10 @@ def test_the_transformer_in_a_v_shape_equals_one_big_batch():
     layout = Layout(split=4, device_mapping=[0, 1, 1, 0], schedule="zero_bubble")
     expected = nnx.jit(nnx.grad(lambda m: jnp.divide(*transformer.loss_fn(m, ids))))(model)
     assert_close(Trainer(model, transformer.loss_fn, SGD, micro_batches=4, layout=layout).gradients(ids), expected)
+
+
+def test_layers_with_a_custom_derivative_are_measured():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nn.LSTM(2, 3, dropout=0.1, rngs=rngs), nnx.Linear(3, 1, rngs=rngs))
+    trainer = Trainer(model, lambda m, x: m(x).mean(), optax.sgd(0.1), layout=Layout(split=2))
+    assert [stage.parameters for stage in trainer.plan(np.ones((2, 5, 2), "f4")).stages] == [4 * 3 * (2 + 3 + 1), 4]

@@ -218,7 +218,7 @@ def test_the_padding_token_gets_pytorchs_gradient(tmp_path):
 @slow
 def test_a_continuation_compiles_twice_and_stops_at_an_end(untied, monkeypatch):
     trainer, config = loaded(untied)
-    trainer, prompt = trainer.with_layout(ipujax.Layout(split=3)), IDS[0, :5]
+    trainer, prompt = trainer.with_layout(ipujax.Layout(split=3)), IDS[0, 15:20]
     (model := in_torch(untied)).generation_config.eos_token_id = None
     expected = torch_continuation(model, prompt.tolist(), 20)
     assert len(set(expected)) > 5

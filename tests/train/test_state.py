@@ -12,7 +12,7 @@ import pytest
 from flax import linen, nnx
 from job import everything
 from oracle import PlainLoop, assert_close, assert_same
-from zoo import Chain, Noisy, chain, mse, pairs, run_python, start_python
+from zoo import EXECUTORS, Chain, Noisy, chain, mse, pairs, run_python, start_python
 
 import ipujax
 from ipujax import Layout, Precision, Trainer
@@ -239,13 +239,18 @@ def test_a_state_of_768_mib_grows_the_process_by_at_most_1700(source):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
-def test_of_two_processes_neither_holds_the_others_part(tmp_path):
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_of_two_processes_neither_holds_the_others_part(tmp_path, executor):
     launch = ["-m", "ipujax.launch", "-n", 2, "--ipus", 1, "-m", "benchmarks.state_memory", "--folder", tmp_path]
-    with start_python(*launch) as job:
+    with start_python(*launch, "--executor", executor) as job:
         lines = re.findall("process .*", "".join(job.communicate(timeout=600)))
     assert len(lines) == 2, lines
     for mib in map(growth, lines):
         assert mib["step again"] <= 0.6 * 1700
-        assert mib["step again"] - mib["step"] < 576 / 2  # the other process's weights and moments
+        # Each has 288 MiB of weights and moments, and a restore holds its own twice.
+        if executor == "spmd":  # there the step's working copies had made room for that
+            assert mib["step again"] - mib["step"] < 288
+        else:
+            assert mib["step again"] < 3 * 288
     sizes = [sum(f.stat().st_size for f in folder.rglob("*")) for folder in tmp_path.glob("saved/arrays/ocdbt.proc*")]
     assert sizes == pytest.approx([288 * 2**20] * 2, rel=0.01)
