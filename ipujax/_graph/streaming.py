@@ -5,6 +5,7 @@ and rearranging the rows inside its body copies only a segment of them.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipujax._graph.equations import VIEWS, Rule, bind, needed_for, opened, run, scan_operands, variables
 from ipujax._marks import SEGMENTS_SCOPE
+
+Handle = TypeVar("Handle")  # a pytree of arrays
 
 _REARRANGEMENTS = (*VIEWS, primitives.slice_p, primitives.convert_element_type_p)
 
@@ -30,10 +33,8 @@ def rearrangements(equations: list[JaxprEqn], sources: Iterable[Var]) -> list[Ja
     return found
 
 
-def streaming(
-    batch: Mapping[Var, Callable[[jax.Array], jax.Array]], micro_batch: jax.Array, equations: list[JaxprEqn]
-) -> Rule:
-    """For `run`. `batch` has, for each input from the batch, a function that selects a micro-batch of it."""
+def streaming(batch: Mapping[Var, Callable[[Handle], jax.Array]], handle: Handle, equations: list[JaxprEqn]) -> Rule:
+    """For `run`. `batch` has, for each input from the batch, a function that gets the micro-batch's from `handle`."""
     views = rearrangements(equations, batch)
     rearranged = {*batch, *(var for equation in views for var in equation.outvars)}
 
@@ -50,7 +51,7 @@ def streaming(
         def step(carry: list[jax.Array], inputs: tuple[jax.Array, list]) -> tuple[list[jax.Array], list[jax.Array]]:
             index, xs = inputs
             # Tied to the step, or XLA would move the selection back out of the loop.
-            which, index = jax.lax.optimization_barrier((micro_batch, index))
+            which, index = jax.lax.optimization_barrier((handle, index))
             again = {var: select(which) for var, select in batch.items()}
             run(needed_for(views, streamed.values()), again)
             for i, var in streamed.items():

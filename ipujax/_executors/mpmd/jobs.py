@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -113,12 +114,8 @@ class JobProgram:
 
 def _streaming_from(rows: dict[int, jax.Array], code: PhaseCode) -> Rule:
     """A checkpointed scan reads each of its segments from the rows where they lie."""
-
-    def select(leaf: jax.Array, step: jax.Array) -> jax.Array:
-        return jax.lax.optimization_barrier((leaf, step))[0]
-
-    batch = {var: partial(select, rows[own.position]) for var, own in code.inputs.items() if own.role is Role.BATCH}
-    return streaming(batch, jnp.int32(0), code.equations)
+    batch = {var: itemgetter(own.position) for var, own in code.inputs.items() if own.role is Role.BATCH}
+    return streaming(batch, rows, code.equations)
 
 
 def _typed(array: jax.Array, shape: jax.ShapeDtypeStruct) -> jax.Array:

@@ -1,19 +1,21 @@
 """Runs a phase, and adds each weight's gradient to its total as soon as it is known.
 
 Left to itself, XLA goes back through the whole stage first and computes the weights' gradients afterwards, so it
-keeps every layer's incoming gradient meanwhile. A barrier at each matmul or convolution holds it to the order here.
+keeps every layer's incoming gradient meanwhile. A barrier at each matmul, convolution or remat holds it to the
+order here.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipujax._executors.accumulation import Accumulation
 from ipujax._executors.mpmd.held import Held, Tally
-from ipujax._graph.equations import Rule, Values, bind, is_product, read, run
+from ipujax._graph.equations import Rule, Values, bind, is_product, read, run, variables
 from ipujax._graph.phases import PhaseCode
 
 
@@ -32,14 +34,14 @@ class Totals:
             if isinstance(gradient, Var):
                 positions[gradient].append(position)
         weight = [code.gradient_weight] if isinstance(code.gradient_weight, Var) else []
-        unadded, fresh = dict.fromkeys(code.gradients), list[Held]()
+        unadded, fresh, made = dict.fromkeys(code.gradients), list[Held](), set[Var]()
         for equation in equations:
+            if fresh and equation.primitive is primitives.remat_p:  # before it rebuilds its activations
+                self._tie([var for var in variables(equation.invars) if var in made], fresh, values)
             run([equation], values, apply)
+            made.update(equation.outvars)
             if fresh and is_product(equation):
-                [product] = equation.outvars
-                values[product], totals = jax.lax.optimization_barrier((values[product], [held[key] for key in fresh]))
-                held.update(zip(fresh, totals, strict=True))
-                fresh = []
+                self._tie(equation.outvars, fresh, values)
             if all(var in values for var in weight):
                 for position in (position for var in equation.outvars for position in positions[var]):
                     fresh.append(self._add(position, values))
@@ -48,6 +50,13 @@ class Totals:
             self._add(position, values)
         for seen in dict.fromkeys(map(self._seen, code.gradients)):
             held[seen] += self._weight(values)
+
+    def _tie(self, later: Sequence[Var], fresh: list[Held], values: Values) -> None:
+        """Whatever reads `later` waits for the `fresh` totals. It empties that list."""
+        arrays, totals = jax.lax.optimization_barrier((read(values, later), [self._held[key] for key in fresh]))
+        values.update(zip(later, arrays, strict=True))
+        self._held.update(zip(fresh, totals, strict=True))
+        fresh.clear()
 
     def _seen(self, position: int) -> Held:
         return Held(self._device, Tally.SEEN, self._accumulation.group_of[self._device, position])
