@@ -233,7 +233,7 @@ class Trainer:
             updates_per_epoch: By default an epoch is one pass. With this, the data carries on across epochs.
             max_updates: Stops, even in mid-epoch, once `self.updates` reaches it.
             updates_per_execution: Updates between two looks by the host: callbacks, signals and checkpoints wait for
-                them all, and "spmd" makes them in one device call. It never changes the results.
+                them all, and "spmd" makes them in one device call. Only what a callback changes or stops comes later.
             prefetch: Device calls' worth of batches read ahead on a thread; 0 reads in the caller's.
             validation: Evaluated after each epoch.
             checkpoint_dir: Saves there after each epoch, at intervals, and on Ctrl-C, SIGTERM or an error,
@@ -349,9 +349,8 @@ class Trainer:
         chosen = dict(compress(zip(names, positions, strict=True), self._structure.selects(only)))
         if not chosen:
             raise ValueError(f"There is nothing to export: only={only!r} selects no array of the model.")
-        write_tensors(
-            local_path("path", path).resolve(), dict(zip(chosen, self._store.read(chosen.values()), strict=True))
-        )
+        if self._checkpoints.may_write(file := local_path("path", path)):
+            write_tensors(file.resolve(), dict(zip(chosen, self._store.read(chosen.values()), strict=True)))
 
     @outside_any_mesh
     def plan(self, batch: object) -> Plan:

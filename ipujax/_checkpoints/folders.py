@@ -75,7 +75,7 @@ def checkpoints_in(directory: Path) -> dict[int, Path]:
 
 def prune(directory: Path, keep: int, needed_by: Callable[[Path], Iterable[int]]) -> None:
     """Leaves the last `keep`, and those that they need. Each is renamed first, so that a kill leaves no half of it."""
-    (directory / _NOTE).unlink(missing_ok=True)
+    remove_note(directory)
     for leftover in list(directory.glob(".update-*")):
         discard(leftover)
     found = sorted(checkpoints_in(directory).items())
@@ -90,6 +90,10 @@ def write_note(directory: Path, note: Json) -> None:
     partial = partial_of(directory / _NOTE)
     partial.write_text(json.dumps(note), encoding="utf-8")
     partial.replace(directory / _NOTE)
+
+
+def remove_note(directory: Path) -> None:
+    (directory / _NOTE).unlink(missing_ok=True)
 
 
 def read_note(directory: Path) -> Json | None:

@@ -1,5 +1,6 @@
 """What a checkpoint knows of one call of `fit`."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple, Self
 
@@ -57,6 +58,12 @@ class FitCall:
     first_values: Plain = field(default_factory=dict)
     last_values: Plain = field(default_factory=dict)
     validation: int | None = None
+
+    def has_work_after(self, epochs: int, updates: int) -> bool:
+        return epochs < self.last_epoch and updates < (self.max_updates or math.inf)
+
+    def outlasts(self, other: Self) -> bool:
+        return self.last_epoch > other.last_epoch or (self.max_updates or math.inf) > (other.max_updates or math.inf)
 
     def as_json(self) -> Json:
         pending = [[*event[:2], {k: np.asarray(v).tolist() for k, v in event.logs.items()}] for event in self.pending]

@@ -1,5 +1,6 @@
 """Checkpoints of a run: the state and the position together, by name or numbered in a folder."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from ipujax._checkpoints import folders
 from ipujax._checkpoints.checkpoint import StateFiles
@@ -14,7 +16,7 @@ from ipujax._checkpoints.manifest import Json, is_checkpoint, read_manifest
 from ipujax._checkpoints.writer import CheckpointWriter, Contents
 from ipujax._fit.calls import FitCall
 from ipujax._fit.position import Position
-from ipujax._hosts import failing_together, from_each, is_first, say
+from ipujax._hosts import failing_together, from_each, is_first, largest, say
 from ipujax._layout import Layout
 from ipujax._running.runner import Runner
 from ipujax._state.arrays import HeldArray
@@ -34,9 +36,23 @@ class RunCheckpoints:
         self._files = StateFiles(runner.computation.structure, runner.rule, runner.store)
         self._runner, self._position, self.writer = runner, position, CheckpointWriter()
         self._directory: Path | None = None  # while a call of `fit` uses one
+        self._as_restored: tuple[int, int] | None = None
 
     def save(self, path: Path, frozen: bool) -> None:
-        self.writer.write(path.resolve(), self._contents(frozen, snapshot=False))
+        if self.may_write(path):
+            self.writer.write(path.resolve(), self._contents(frozen, snapshot=False))
+
+    def may_write(self, path: Path) -> bool:
+        """Between skipped calls of `fit` the weights are a later call's, and must not replace the earlier ones."""
+        if not self._position.has_calls_to_replay:
+            return True
+        exists = bool(largest(np.array([path.exists()], np.int32)).any())
+        warnings.warn(
+            f"The trainer holds the weights of a later fit of the saved run, so {path} "
+            + ("is left as it is. To replace it, first restore the checkpoint by name." if exists else "gets those."),
+            stacklevel=2,
+        )
+        return not exists
 
     def _contents(self, frozen: bool, snapshot: bool) -> Contents:
         common, own = self._position.records()
@@ -68,6 +84,16 @@ class RunCheckpoints:
         self._position.restore(record, reader.manifest.processes, reader.path.parent.resolve(), by_name, now)
         if not self._position.has_calls_to_replay:
             hyperparameters.take(_newly_given(saved.get("built", now), hyperparameters.as_built(), aloud=True))
+
+    def undo_changes(self, directory: Path) -> Path:
+        """What the script did between skipped calls of `fit` is in the checkpoint already, and must not count twice."""
+        newest = folders.locate(directory)
+        if self._changes() != self._as_restored:
+            self._files.restore(self._files.open(newest))
+        return newest
+
+    def _changes(self) -> tuple[int, int]:
+        return self._runner.store.replacements, self._runner.store.updates
 
     def resume_hyperparameters(self, call: FitCall, given: Plain, aloud: bool) -> None:
         """Sets them as that call left them, apart from those that the script now starts it with other values of."""
@@ -126,7 +152,11 @@ class RunCheckpoints:
         if not self._position.is_behind(directory.resolve(), found, self._files.store.updates):
             return None
         self.restore(newest := found[max(found)], weights_only=False, by_name=False)
+        self._as_restored = self._changes()
         return newest
+
+    def has_one_of_this_update(self) -> bool:
+        return self._directory is not None and self._runner.store.updates in folders.checkpoints_in(self._directory)
 
     def require_writable(self, directory: Path) -> None:
         with failing_together(OSError, f"Cannot write to checkpoint_dir {directory}"):

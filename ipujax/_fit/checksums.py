@@ -22,7 +22,7 @@ def in_order(batch: Batch, earlier: int = 0) -> int:
 
 def in_any_order(batch: Batch) -> int:
     """The sum of these is the same however the rows are shuffled and batched."""
-    return sum(zlib.crc32(row.data) for raw in _bytes_of(batch) for row in raw)
+    return sum(zlib.crc32(b"".join(row)) for row in zip(*_bytes_of(batch), strict=True))
 
 
 def of_arrays(batches: Batches) -> int:

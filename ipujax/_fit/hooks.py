@@ -29,7 +29,7 @@ class Hooks:
     ) -> None:
         self._trainer, self._store, self._callbacks = trainer, store, callbacks
         self._call, self._directory = call, directory
-        self.wants_stop = self.have_news = self.failed_midway = False
+        self.wants_stop = self.have_news = self.failed_midway = self._note_is_ours = False
         self._afresh: list[int] = []  # the callbacks that have no saved record
 
     def take_over(self, was_restored: bool) -> None:
@@ -38,14 +38,11 @@ class Hooks:
         pairs = match(ours, saved)
         if was_restored:
             _name_changes(ours, saved, pairs)
-        for i, j in pairs.items():
-            if saved[j].has_state:
-                self._set_state(i, saved[j].state)
-            new = ours[i]
-            ours[i] = replace(saved[j], subject=new.subject, settings=new.settings, has_state=new.has_state)
-        for i, record in enumerate(ours):
-            if record.has_state and i not in pairs:
-                record.state = self._state_of(self._callbacks[i])
+        for i, new in enumerate(ours):
+            old = saved[pairs[i]] if i in pairs else CallbackRecord(new.kind)
+            if old.has_state:
+                self._set_state(i, old.state)
+            ours[i] = replace(old, subject=new.subject, settings=new.settings)
         self._call.callbacks, self._afresh = ours, [i for i in range(len(ours)) if i not in pairs]
         self.wants_stop = any(record.asked_to_stop for record in ours)
 
@@ -53,12 +50,25 @@ class Hooks:
         self._rewind_new_logs()
         for callback, record in self._each():
             self.wants_stop |= self._run(callback, record, "on_start")
+            self._note_state(callback, record)  # not sooner, as `on_start` may be what makes it
+
+    def name_earlier_ends(self) -> None:
+        """For a finished run that now has more to do."""
+        for record in self._call.callbacks:
+            if record.has_ended:
+                say(f"{describe(record)} has had its on_end in the saved run. Training goes on from what that left.")
 
     def note_where_logs_begin(self) -> None:
         """So that what they get before the next checkpoint can be taken back after a kill."""
         logs = [asdict(record) for callback, record in self._each() if _is_log(callback)]
         if logs and self._directory is not None and is_first():
+            self._note_is_ours = folders.read_note(self._directory) is None
             folders.write_note(self._directory, {"moment": self._moment(), "logs": logs})
+
+    def withdraw_note(self) -> None:
+        """For a call that has logged nothing. An earlier one's note must stay."""
+        if self._note_is_ours and self._directory is not None:
+            folders.remove_note(self._directory)
 
     def announce(self, event: Event) -> None:
         """Call it together with the change of state that it tells of."""
@@ -71,7 +81,11 @@ class Hooks:
         (hook, number, logs), self.have_news = self._call.pending[0], True
         for callback, record in self._each():
             if not record.has_heard:
-                record.asked_to_stop |= self._run(callback, record, hook, number, logs)
+                try:
+                    record.asked_to_stop |= self._run(callback, record, hook, number, logs)
+                except BaseException:
+                    record.has_heard = self.failed_midway
+                    raise
                 record.has_heard, record.has_ended = True, False
                 self.wants_stop |= record.asked_to_stop
         for record in self._call.callbacks:
@@ -107,17 +121,19 @@ class Hooks:
         try:
             with back_in(callers_mesh()):
                 answer = bool(getattr(callback, hook)(self._trainer, *arguments))
-            if record.has_state:
-                record.state = self._state_of(callback)
+            self._note_state(callback, record)
         except BaseException:
             self.failed_midway = self._store.replacements != replacements
             raise
         return answer
 
-    def _state_of(self, callback: object) -> object:
-        state = callback.get_state()  # type: ignore[attr-defined]
+    def _note_state(self, callback: object, record: CallbackRecord) -> None:
+        if not hasattr(callback, "get_state"):
+            record.has_state, record.state = False, None
+            return
+        state = callback.get_state()
         try:
-            return state if self._directory is None else json.loads(json.dumps(state))
+            record.has_state, record.state = True, state if self._directory is None else json.loads(json.dumps(state))
         except (TypeError, ValueError) as error:
             raise TypeError(
                 f"{type(callback).__name__}.get_state() must return JSON data for the checkpoints: {error}. Convert "

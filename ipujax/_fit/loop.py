@@ -51,7 +51,7 @@ class Fit:
                 f"{MOST_READ_AHEAD:,}. Lower one of them."
             )
         self._health, self._stalls = Health(runner, self._directory is not None), StallWatch()
-        self._has_moved = self._has_stalled = self._knows_validation = False
+        self._has_moved = self._has_stalled = self._knows_validation = self._must_save_first = False
         self._signals: list[int] = []
 
     @cached_property
@@ -65,7 +65,7 @@ class Fit:
         directory, given = self._directory, self.runner.hyperparameters.assignable()
         with ExitStack() as cleanup:
             resumed = None if directory is None else cleanup.enter_context(self._checkpoints.using(directory))
-            standing = self._begin(resumed, given)
+            standing, resumed = self._begin(resumed, given)
             if directory is not None:
                 self._signals = cleanup.enter_context(held_back(*STOPPING, patience=1))
                 cleanup.enter_context(self._stalls.watching(self._signals))
@@ -75,7 +75,7 @@ class Fit:
             cleanup.callback(self._reporter.close)
             self._hooks.take_over(was_restored=standing is Standing.RESUMED)
             if standing is Standing.OVER:  # its callbacks would see the weights of a later call
-                self._say_what_is_left(resumed)
+                self._say_it_is_skipped(resumed)
             else:
                 self._hooks.start()
                 self._say_what_is_left(resumed)
@@ -84,26 +84,31 @@ class Fit:
             self.position.leave_call(self.options.data, self.runner.hyperparameters.assignable())
         return self._history
 
-    def _begin(self, resumed: Path | None, given: Plain) -> Standing:
+    def _begin(self, resumed: Path | None, given: Plain) -> tuple[Standing, Path | None]:
+        """Also gives the checkpoint that this call goes on from."""
         options, store = self.options, self.runner.store
         store.require_values()
         directory = None if self._directory is None else self._directory.resolve()
-        self._call, standing = self.position.enter_call(directory, options, given, resumed is not None)
+        self._call, standing = self.position.enter_call(directory, options, given, store.updates, resumed is not None)
+        if standing is Standing.RESUMED and resumed is None and self._directory is not None:
+            resumed = self._checkpoints.undo_changes(self._directory)
         if standing is not Standing.LIVE:
             self._checkpoints.resume_hyperparameters(self._call, given, aloud=standing is Standing.RESUMED)
         self._hooks = Hooks(self.trainer, store, options.callbacks, self._call, directory)
         self._updates = self._saved_at = store.updates  # counted here too, as reading the store's waits for the devices
         self._history = History(self._updates)
         self._reporter = Reporter(self._call.last_epoch, self._length, options.progress and is_first())
-        return standing
+        return standing, resumed
 
     def _train_to_the_end(self) -> bool:
         """False if a signal came first."""
+        began_at = self._updates, self.position.epochs
         try:
             if self._directory is not None and self._has_work():
-                self._checkpoints.require_writable(self._directory)
-                self._hooks.note_where_logs_begin()
+                self._prepare_directory(self._directory)
             self._hooks.deliver_all()
+            if self._may_owe_an_epochs_end():
+                self._epoch()
             while self._has_work():
                 self._epoch()
             if self._should_stop() and self._signals:
@@ -114,11 +119,36 @@ class Fit:
         except BaseException:
             self._save_after_an_error()
             raise
+        finally:
+            if (self._updates, self.position.epochs) == began_at and not self._is_unsaved:
+                self._hooks.withdraw_note()
         self._save()
         return True
 
+    def _prepare_directory(self, directory: Path) -> None:
+        self._checkpoints.require_writable(directory)
+        self._hooks.name_earlier_ends()
+        self._hooks.note_where_logs_begin()
+        # A call that a callback stopped goes on when it is run again, unless the checkpoint shows that this one began.
+        if self.position.follows_a_stop(self._updates) and self._checkpoints.has_one_of_this_update():
+            self._has_moved = self._must_save_first = True
+
+    def _may_owe_an_epochs_end(self) -> bool:
+        """A stop at an epoch's last update lets the epoch end, but the run may have been cut off before it did."""
+        position = self.position
+        if self._directory is None or not position.updates_in_epoch or position.epochs >= self._call.last_epoch:
+            return False
+        asked = any(record.asked_to_stop for record in self._call.callbacks)
+        owes = position.updates_in_epoch == self._length if self._updates_left() <= 0 else asked
+        return bool(largest(np.array([owes], np.int32)).any())
+
     def _has_work(self) -> bool:
         return self.position.epochs < self._call.last_epoch and not self._should_stop()
+
+    def _say_it_is_skipped(self, resumed: Path | None) -> None:
+        self._say_what_is_left(resumed)
+        if resumed is not None:
+            say("That checkpoint is from a later fit. Until the script reaches it, changes to the weights do not last.")
 
     def _say_what_is_left(self, resumed: Path | None) -> None:
         position, is_over = self.position, self._hooks.wants_stop or self._updates_left() <= 0
@@ -169,7 +199,7 @@ class Fit:
                 if self._should_stop():
                     return False
                 is_due = self._updates - self._saved_at >= (options.checkpoint_every or 1000)
-                if is_due or (self._updates in self._call.kept and self._is_unsaved):
+                if is_due or self._must_save_first or (self._updates in self._call.kept and self._is_unsaved):
                     self._save(in_background=True)
                 self._train(group)
                 if self._updates_left() <= 0 and position.updates_in_epoch != self._length:
@@ -268,7 +298,8 @@ class Fit:
         if not largest(np.array([self._is_unsaved], np.int32)).any():
             return
         self._health.check_state()
-        self._has_moved, self._hooks.have_news, self._saved_at = False, False, self._updates
+        self._has_moved = self._must_save_first = self._hooks.have_news = False
+        self._saved_at = self._updates
         with held_back(*STOPPING):
             keep = self.options.keep_checkpoints or 3
             self._checkpoints.save_numbered(self._directory, keep, self.options.checkpoint_frozen, in_background)

@@ -1,9 +1,10 @@
 """Finds each callback's record among those of a saved run, whatever their order."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import PurePath
+from types import FunctionType
 
 from ipujax._fit.calls import CallbackRecord
 
@@ -14,12 +15,26 @@ def new_record(callback: object) -> CallbackRecord:
     """Settings are kept as checksums, since one may be a secret."""
     attributes = getattr(callback, "__dict__", {})
     settings = {
-        name.lstrip("_"): zlib.crc32(repr(value).encode(errors="backslashreplace"))
+        name.lstrip("_"): zlib.crc32(", ".join(parts).encode(errors="backslashreplace"))
         for name, value in attributes.items()
-        if isinstance(value, _PLAIN)
+        if (parts := _plain_parts(value))
     }
     subject = getattr(callback, "_subject_of_state", "")
     return CallbackRecord(type(callback).__name__, subject, settings, has_state=hasattr(callback, "get_state"))
+
+
+def _plain_parts(value: object) -> list[str]:
+    """What of it reads the same in every process."""
+    parts: Iterable[object] = [value]
+    if isinstance(value, FunctionType):
+        parts = [value.__qualname__, *value.__code__.co_names, *value.__code__.co_consts]
+    elif isinstance(value, dict):
+        parts = [*value, *value.values()]
+    elif isinstance(value, list | tuple):
+        parts = value
+    elif isinstance(value, set | frozenset):
+        parts = sorted(value, key=repr)
+    return [repr(part) for part in parts if isinstance(part, _PLAIN)]
 
 
 def other_settings(ours: CallbackRecord, saved: CallbackRecord) -> list[str]:

@@ -71,7 +71,7 @@ class Position:
         return bool(self._unvisited)
 
     def enter_call(
-        self, directory: Path | None, options: FitOptions, values: Plain, resumed: bool
+        self, directory: Path | None, options: FitOptions, values: Plain, updates: int, resumed: bool
     ) -> tuple[FitCall, Standing]:
         """The entry of the call of `fit` that is beginning with these hyperparameters."""
         if not resumed and (directory is None or directory != self._directory):
@@ -82,13 +82,19 @@ class Position:
         call = replace(old, last_epoch=old.first_epoch + options.epochs, max_updates=options.max_updates)
         standing = Standing.RESUMED if index in self._unvisited else Standing.LIVE
         self._unvisited = range(index + 1, self._unvisited.stop)
-        is_same = (call.last_epoch, call.max_updates) == (old.last_epoch, old.max_updates)
-        if index + 1 < len(self._calls) and (is_same or call.last_epoch <= self.epochs):
-            if not is_same:
-                say("The saved run is past this fit, so its new epochs or max_updates have no effect.")
-            return replace(call, last_epoch=self.epochs), Standing.OVER
+        if index + 1 < len(self._calls):
+            # A later call has begun, so this one is taken up again only if it was made longer, past the whole run.
+            if not (call.outlasts(old) and call.has_work_after(self.epochs, updates)):
+                if (call.last_epoch, call.max_updates) != (old.last_epoch, old.max_updates):
+                    say("The saved run is past this fit, so its new epochs or max_updates have no effect.")
+                return replace(call, last_epoch=self.epochs), Standing.OVER
+            say("This fit now reaches past the saved run's later ones. It goes on from there, and they run anew.")
         self._calls, self._unvisited = [*self._calls[:index], call], range(0)
         return call, standing
+
+    def follows_a_stop(self, updates: int) -> bool:
+        """Whether the call before the present one could still go on from here."""
+        return len(self._calls) > 1 and self._calls[-2].has_work_after(self.epochs, updates)
 
     def leave_call(self, data: Iterable[object], values: Plain) -> None:
         if self._next_call == len(self._calls) - 1:

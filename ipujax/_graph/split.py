@@ -181,7 +181,7 @@ class Splitter:
             return (
                 f"split names {path!r}, but no scan takes its layers straight from the weights under {stack!r}. If "
                 "they first pass through a mask, a custom rule or another function, move that into the scan's body. "
-                "A scan that uses a jax.Ref, or that is inside a remat, cannot be cut."
+                "A scan that uses a jax.Ref cannot be cut, nor can one in a remat: put a remat inside the scan."
             )
         if not self._has_path(path) and not (layers and number.isdecimal()):
             known = list(dict.fromkeys(name.rpartition("/")[0] or name for name in self._every_name))

@@ -56,7 +56,8 @@ class Hyperparameters(MutableMapping[str, Value]):
         whole = jnp.issubdtype(slot.dtype, jnp.integer)
         if given.dtype.kind not in ("iu" if whole else "iuf") or given.shape != slot.shape or np.isnan(given).any():
             wanted = ("whole " if whole else "") + (f"numbers of shape {slot.shape}" if slot.shape else "numbers")
-            raise ValueError(f"The hyperparameter {name!r} takes {wanted}, but was given {value!r}.")
+            advice = " For fractions, give inject_hyperparams a decimal point, as in 0.0." if whole else ""
+            raise ValueError(f"The hyperparameter {name!r} takes {wanted}, but was given {value!r}.{advice}")
         if position == self._ema:
             check_decay(given.item())
             given = np.asarray(1 - given.item())

@@ -18,6 +18,9 @@ class Callback:
     raises is called again when the run is resumed, with the state from before it.
     """
 
+    _is_log = False  # its state is a place in a file, which `fit` notes before the first checkpoint too
+    _subject_of_state = ""  # a saved state goes only to a callback with the same
+
     def on_start(self, trainer: Trainer) -> bool | None:
         """Before the first update, and after any resuming."""
 

@@ -9,8 +9,8 @@ import os
 import re
 import struct
 import time
+import uuid
 import warnings
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
@@ -41,7 +41,8 @@ class _EventsEnd(TypedDict):
 class CSVLogger(Callback):
     """Appends a row to `path` for each epoch or, with `every="update"`, for each update.
 
-    A run that resumes from `checkpoint_dir` first removes the rows that it logged after that checkpoint.
+    A run that resumes from `checkpoint_dir` first removes the rows that it logged after that checkpoint. If they
+    are not what it now logs, they move to a file beside it, named "….superseded".
     """
 
     _is_log = True
@@ -76,7 +77,7 @@ class CSVLogger(Callback):
         self._path.parent.mkdir(parents=True, exist_ok=True)
         header = self._header()
         if self._must_rewind:
-            self._rewind(header)
+            self._rewind(header, row)
             header = self._header()
         if header and set(header) != set(row):
             raise ValueError(f"{self._path} has the columns {header}, but this run logs {list(row)}. Use another file.")
@@ -100,7 +101,7 @@ class CSVLogger(Callback):
     def _lines(self) -> list[bytes]:
         return self._path.read_bytes().splitlines(keepends=True) if is_first() and self._path.is_file() else []
 
-    def _rewind(self, header: list[str]) -> None:
+    def _rewind(self, header: list[str], row: dict[str, float]) -> None:
         end, lines = self.get_state(), self._lines()
         if len(lines) < end["lines"]:
             warnings.warn(f"{self._path} lacks rows that the saved run logged. New rows are added to it.", stacklevel=2)
@@ -113,8 +114,19 @@ class CSVLogger(Callback):
             )
             self._end = None
         elif lines:
+            later, again = lines[max(end["lines"], 1) :], ",".join(str(row.get(name)) for name in header).encode()
+            if later and not again.startswith(later[0].strip()):
+                self._set_aside([lines[0], *later])
             os.truncate(self._path, sum(map(len, lines[: end["lines"]])))
         self._must_rewind = False
+
+    def _set_aside(self, lines: list[bytes]) -> None:
+        with (aside := self._path.with_name(f"{self._path.name}.superseded")).open("ab") as file:
+            file.writelines(line.rstrip() + b"\r\n" for line in lines)
+        warnings.warn(
+            f"The rows that {self._path} had after the checkpoint differ from this run's. They have moved to {aside}.",
+            stacklevel=2,
+        )
 
 
 def _go_on_from(end: _CsvEnd, header: list[str], lines: list[bytes]) -> bool:
@@ -182,13 +194,8 @@ class TensorBoard(Callback):
         """Its number puts it last, which is where TensorBoard looks for news."""
         (folder := Path(self._directory)).mkdir(parents=True, exist_ok=True)
         numbers = [int(match[1]) for path in folder.iterdir() if (match := _EVENT_FILE.match(path.name))]
-        candidates = (folder / f"events.out.tfevents.{n:010d}.ipujax" for n in count(max(numbers, default=0) + 1))
-        while True:
-            try:
-                with (path := next(candidates)).open("xb") as file:
-                    return {"file": path.name, "size": file.write(_event(file_version="brain.Event:2"))}
-            except FileExistsError:  # another run took it meanwhile
-                continue
+        name = f"events.out.tfevents.{max(numbers, default=0) + 1:010d}.{uuid.uuid4().hex}"  # never another run's
+        return {"file": name, "size": (folder / name).write_bytes(_event(file_version="brain.Event:2"))}
 
     def _write(self, group: str, update: int, logs: Logs) -> None:
         from tensorboardX.summary import scalar

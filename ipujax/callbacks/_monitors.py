@@ -156,6 +156,11 @@ class ReduceOnPlateau(_Monitor):
             trainer._runner.hyperparameters.require_assignable(self._name)
         except (KeyError, ValueError) as error:
             raise ValueError(f"ReduceOnPlateau has nothing to lower. {error.args[0]}") from None
+        if np.asarray(trainer.hyperparameters[self._name]).dtype.kind != "f":
+            raise ValueError(
+                f"ReduceOnPlateau cannot lower {self._name!r}, which holds whole numbers. Give it to "
+                "inject_hyperparams with a decimal point, as in 1.0."
+            )
 
     def on_epoch(self, trainer: Trainer, epoch: int, logs: Logs) -> None:
         if not self._improves(logs) and self._has_waited_enough:

@@ -80,7 +80,7 @@ def test_bad_options(make, message, no_compiling):
         ({"x": np.zeros(8), "y": np.zeros(4)}, r"batch\['x'\] has 8 rows and batch\['y'\] has 4"),
         ({"x": np.zeros(4), "id": "abcd"}, r"batch\['id'\] is no numeric array \(str\)"),
         ((np.zeros(4), np.array(list("abcd"))), r"batch\[1\] is no numeric array"),
-        ((np.zeros(4), np.float32(1)), r"batch\[1\] is a scalar"),
+        ((np.float32(0), np.float32(1)), "no arrays with rows"),
         (np.full(4, 2**40), "do not fit int32"),
         (np.zeros(0), "no rows"),
         (None, "no arrays"),

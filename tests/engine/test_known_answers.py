@@ -118,6 +118,7 @@ def test_1f1b_with_fewer_micro_batches_than_stages(count):
     assert_close(trainer.gradients(batch), nnx.grad(mse)(chain(4), batch))
 
 
+@pytest.mark.real_auto
 def test_1f1b_stashes_four_micro_batches_where_gpipe_stashes_sixteen():
     batch, plans = pairs(16 * 64, 32), {}
     expected = PlainLoop(chain(4, 32), mse, optax.sgd(1.0), 16).gradients(batch)[0]

@@ -63,6 +63,62 @@ def test_a_script_that_steers_between_its_fits_ends_the_same_wherever_it_stops(t
     assert "began with" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("between", ["model", "step", "layout"])
+def test_what_a_script_does_between_its_fits_counts_once(between, tmp_path, capsys):
+    def run(folder, second):
+        trainer = scalar_trainer(just_w)
+        trainer.fit(ONE, epochs=2, checkpoint_dir=folder)
+        trainer.export(folder / "first.safetensors")
+        if between == "step":
+            trainer.step(ONE[0])
+        else:
+            trainer.model = {"w": trainer.model["w"] * 10}
+        trainer = trainer.with_layout(Layout()) if between == "layout" else trainer
+        trainer.fit(second, checkpoint_dir=folder, prefetch=0)
+        return trainer.updates, trainer.model["w"], (folder / "first.safetensors").read_bytes()
+
+    with pytest.raises(TypeError):
+        run(tmp_path / "parts", [*ONE, "bad", *ONE])
+    with pytest.warns(UserWarning, match="is left as it is"):
+        assert run(tmp_path / "parts", ONE * 3) == run(tmp_path / "whole", ONE * 3)
+    said = capsys.readouterr().out
+    assert "from a later fit" in said
+    assert "2 update(s) left" in said
+
+
+@pytest.mark.parametrize(
+    ("first", "updates", "message"),
+    [({"epochs": 50, "max_updates": 2}, 4, "no effect"), ({"epochs": 9, "max_updates": 6}, 8, "reaches past")],
+)
+def test_an_earlier_fit_is_taken_up_again_only_if_it_now_reaches_past_the_run(
+    first, updates, message, tmp_path, capsys
+):
+    for options in ({"epochs": 9, "max_updates": 2}, first):
+        trainer = scalar_trainer(just_w)
+        trainer.fit(ONE, checkpoint_dir=tmp_path, **options)
+        trainer.fit(ONE, epochs=2, checkpoint_dir=tmp_path)
+    assert trainer.updates == updates
+    assert message in capsys.readouterr().out
+
+
+def test_going_on_from_a_restored_best_model_is_named(tmp_path, capsys):
+    for patience in (1, 1, 2):
+        assert "on_end" not in capsys.readouterr().out
+        trainer = scalar_trainer(lambda m, x, training: m["w"] if training else m["w"] ** 2)
+        callbacks = [EarlyStopping(patience=patience, restore_best=True)]
+        trainer.fit(ONE, epochs=9, validation=ONE, checkpoint_dir=tmp_path, callbacks=callbacks)
+    assert "has had its on_end in the saved run" in capsys.readouterr().out
+
+
+def test_a_rate_written_as_a_whole_number_is_named():
+    trainer = scalar_trainer(just_w, SGD(1))
+    with pytest.raises(ValueError, match="decimal point"):
+        trainer.hyperparameters["learning_rate"] = 0.5
+    with pytest.raises(ValueError, match="decimal point"):
+        trainer.fit(ONE, callbacks=[ReduceOnPlateau("loss")])
+    assert trainer.updates == 0
+
+
 def test_early_stopping_on_another_monitor_counts_afresh(tmp_path, capsys):
     def run(monitor, epochs):
         trainer = scalar_trainer(lambda m, x: (m["w"], {"other": m["w"] + 100}))
@@ -100,6 +156,25 @@ def test_callbacks_keep_their_states_in_any_order_and_with_other_settings(tmp_pa
     assert "Total, so it starts afresh" in said
     assert "Total goes on from its saved state, with another step." in said
     assert "secret" not in (tmp_path / "update-00000002/ipujax.json").read_text()
+
+
+@pytest.mark.parametrize(
+    "names", [(["a"], ["b"]), ({"k": 1}, {"k": 2}), ({1}, {2}), (lambda logs: logs["a"], lambda logs: logs["b"])]
+)
+def test_callbacks_are_told_apart_by_containers_and_functions(names, tmp_path):
+    first, second = [Total(name, 1) for name in names], [Total(name, 1) for name in names]
+    first[1].on_start = lambda trainer: first[1].set_state(100)
+    for epochs, callbacks in ((1, first), (2, second[::-1])):
+        scalar_trainer(just_w).fit(ONE, epochs=epochs, checkpoint_dir=tmp_path, callbacks=callbacks)
+    assert [callback.total for callback in second] == [2, 102]
+
+
+def test_a_state_may_be_made_by_on_start(tmp_path):
+    callback = Total("a", 1)
+    del callback.total
+    callback.on_start = lambda trainer: callback.set_state(5)
+    scalar_trainer(just_w).fit(ONE, checkpoint_dir=tmp_path, callbacks=[callback])
+    assert callback.total == 6
 
 
 def test_a_state_that_is_no_json_is_refused_before_training(tmp_path):
@@ -168,9 +243,12 @@ def test_other_data_in_the_middle_of_a_pass_is_named(first, second, message, tmp
     assert message in said if message else "saved run" not in said
 
 
-@pytest.mark.parametrize(("second", "differs"), [(Batches(X, 3, shuffle=True), False), (Batches(X + 1, 2), True)])
+@pytest.mark.parametrize(
+    ("second", "differs"),
+    [(Batches((X, X), 3, shuffle=True), False), (Batches((X + 1, X), 2), True), (Batches((X, X[::-1]), 2), True)],
+)
 def test_other_validation_data_is_named(second, differs, tmp_path, recwarn):
-    for epochs, validation in enumerate((Batches(X, 2), second), 1):
+    for epochs, validation in enumerate((Batches((X, X), 2), second), 1):
         options = {"validation": validation, "checkpoint_dir": tmp_path, "callbacks": [EarlyStopping()]}
         scalar_trainer(just_w).fit(ONE, epochs=epochs, **options)
     assert any("validation data is not" in str(warning.message) for warning in recwarn) == differs

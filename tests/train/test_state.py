@@ -50,6 +50,7 @@ def test_a_function_gives_the_model_that_calling_it_would():
     assert_close((trainer.model, trainer.optimizer_state), (loop.model, loop.state))
 
 
+@pytest.mark.real_auto
 @pytest.mark.parametrize("source", ["function", "shapes"])
 def test_no_device_and_no_host_ever_holds_the_whole_model(source, tmp_path, grown, monkeypatch):
     make, size, batch = lambda: chain(4, 128), 4 * 128 * 129 * 4, pairs(4, 128)

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import threading
@@ -106,7 +107,8 @@ def script(mishap, executor, options, order=range(7)):
         **options,
     )
     record = json.loads((max(folder.glob("run/update-*")) / "ipujax.json").read_text())["record"]
-    seen = [sorted(repr(each["state"]) for each in record["fits"][0]["callbacks"]), logged_events(folder / "board")]
+    states = [re.sub(r"tfevents[.\w]+", "", repr(each["state"])) for each in record["fits"][0]["callbacks"]]
+    seen = [sorted(states), logged_events(folder / "board")]  # an event file's name is its own
     seen += [(folder / every).read_text() for every in ("epoch", "update")]
     return everything(trainer), [*seen, dict(trainer.hyperparameters), callbacks[0].heard, callbacks[1].heard]
 
@@ -237,18 +239,84 @@ def test_another_runs_rows_are_never_removed(tmp_path):
         assert logging_run(tmp_path, 3)[0] == [1, 2, 1, 3]
 
 
-def test_a_hook_that_fails_after_changing_the_trainer_does_not_change_it_twice(tmp_path):
+def test_rows_that_are_not_logged_again_are_set_aside(tmp_path):
+    logging_run(tmp_path, 2)
+    logs = {"loss": 77.0, "grad_norm": 1.0}
+    CSVLogger(tmp_path / "log.csv", every="update").on_update(None, 5, logs)
+    with pytest.warns(UserWarning, match="have moved to"):
+        assert logging_run(tmp_path, 3)[0] == [1, 2, 3]
+    (row,) = csv.DictReader((tmp_path / "log.csv.superseded").read_text().splitlines())
+    assert row == {"update": "5", "loss": "77.0", "grad_norm": "1.0"}
+
+
+def test_another_runs_event_file_is_never_cut(tmp_path):
+    logging_run(tmp_path, 2)
+    shutil.rmtree(tmp_path / "board")
+    scalar_trainer(just_w).fit([column(0)] * 4, callbacks=[TensorBoard(tmp_path / "board")])
+    with pytest.warns(UserWarning, match="lacks events"):
+        assert logging_run(tmp_path, 3)[1] == [1, 2, 3, 4, 3]
+
+
+def test_a_fit_that_logged_nothing_lays_no_claim_to_later_rows(tmp_path):
+    logger = CSVLogger(tmp_path / "log.csv", every="update")
+    with pytest.raises(TypeError):
+        scalar_trainer(just_w).fit(["bad"], checkpoint_dir=tmp_path / "run", callbacks=[logger])
+    scalar_trainer(just_w).fit([column(0)] * 2, callbacks=[logger])
+    assert logging_run(tmp_path, 1)[0] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("by", ["max_updates", "callback"])
+def test_an_epoch_whose_last_update_brought_the_stop_still_ends(by, tmp_path):
+    def run(folder, way=None):
+        validation = Source(np.zeros((8, 1)), Mishap(None, way, 2), "validation")
+        options = {"max_updates": 4} if by == "max_updates" else {}
+        callbacks = [CSVLogger(folder / "log.csv"), At("on_update", 4, lambda _: by == "callback")]
+        trainer = scalar_trainer(just_w)
+        trainer.fit(
+            [column(0)] * 2, epochs=5, validation=validation, checkpoint_dir=folder, callbacks=callbacks, **options
+        )
+        return trainer.updates, (folder / "log.csv").read_text()
+
+    with pytest.raises(RuntimeError):
+        run(tmp_path / "parts", "validation")
+    assert run(tmp_path / "parts") == run(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("first_batch", ["bad", column(0)], ids=["error", "kill"])
+def test_a_fit_that_a_callback_ended_stays_ended_once_the_next_has_begun(first_batch, tmp_path):
+    def run(folder, batch, *callbacks):
+        trainer = scalar_trainer(just_w)
+        trainer.fit([column(0)] * 9, checkpoint_dir=folder, callbacks=[At("on_update", 2, bool)])
+        trainer.fit([batch] * 3, checkpoint_dir=folder, callbacks=callbacks)
+        return trainer.updates
+
+    mishap = Mishap(tmp_path / "run", "kill", 1)
+
+    def kill(trainer):
+        mishap.trainer = trainer
+        mishap.moment("kill")
+
+    with pytest.raises((RuntimeError, TypeError)):
+        run(mishap.folder, first_batch, At("on_update", 3, kill))
+    mishap.aftermath(np.random.default_rng(0))
+    assert run(mishap.folder, column(0)) == 5
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_a_hook_that_fails_after_changing_the_trainer_does_not_change_it_twice(is_live, tmp_path):
+    def make():
+        return scalar_trainer(just_w, optax.inject_hyperparams(optax.sgd)(1.0))
+
     def halve(trainer):
         trainer.hyperparameters["learning_rate"] /= 2
 
-    def run(action):
-        trainer = scalar_trainer(just_w, optax.inject_hyperparams(optax.sgd)(1.0))
+    def run(trainer, action):
         trainer.fit([column(0)], epochs=3, checkpoint_dir=tmp_path, callbacks=[At("on_epoch", 2, action)])
         return trainer.model["w"]
 
     with pytest.raises(RuntimeError):
-        run(lambda trainer: halve(trainer) or fail(trainer))
-    assert run(halve) == -2.5
+        run(first := make(), lambda trainer: halve(trainer) or fail(trainer))
+    assert run(first if is_live else make(), halve) == -2.5
 
 
 def test_a_request_to_stop_outlasts_an_error_but_not_the_end_of_its_fit(tmp_path):
