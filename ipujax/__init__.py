@@ -8,6 +8,7 @@ from ipujax._precision import Precision
 from ipujax._reports.history import History
 from ipujax._reports.memory import Memory
 from ipujax._reports.plan import Plan
+from ipujax._reports.profile import Profile
 from ipujax._reports.stages import Stages, StageSummary
 from ipujax._reports.timeline import Timeline
 from ipujax._scan import scan
@@ -20,6 +21,7 @@ __all__ = [
     "Memory",
     "Plan",
     "Precision",
+    "Profile",
     "StageSummary",
     "Stages",
     "Timeline",

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
+from rich.console import Console
 
 
 def is_first() -> bool:
@@ -15,6 +16,12 @@ def is_first() -> bool:
 def say(message: str) -> None:
     if is_first():
         print(message, flush=True)
+
+
+def tell_progress(message: str) -> None:
+    """On standard error, or plainly in a notebook."""
+    if is_first():
+        Console(stderr=True).print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def largest(array: np.ndarray) -> np.ndarray:

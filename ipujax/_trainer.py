@@ -22,14 +22,17 @@ from ipujax._fit.loop import Fit
 from ipujax._fit.options import FitOptions
 from ipujax._fit.position import Position
 from ipujax._graph.meshes import callers_mesh, outside_any_mesh
-from ipujax._hosts import say
+from ipujax._hosts import say, tell_progress
 from ipujax._layout import Layout, spread_of
 from ipujax._paths import local_path
 from ipujax._planning.plan import make_plan
-from ipujax._planning.search import search
+from ipujax._planning.search import Search
 from ipujax._precision import Precision
+from ipujax._profiling.profile import make_profile
+from ipujax._profiling.updates import agreed_seconds
 from ipujax._reports.history import History
 from ipujax._reports.plan import Plan
+from ipujax._reports.profile import Profile
 from ipujax._running import inference
 from ipujax._running.batch import as_batch
 from ipujax._running.computation import define
@@ -362,8 +365,22 @@ class Trainer:
         return make_plan(self._runner.planned_executor(as_batch(batch, shapes_allowed=True)), self.layout)
 
     @outside_any_mesh
+    def profile(self, batch: object) -> Profile:
+        """Measures an update on this batch: each task's time, what else the devices do, and what would help.
+
+        It runs a few updates on a copy of the state, so changes nothing, but needs room for that copy.
+        """
+        return make_profile(self._runner, as_batch(batch))
+
+    @outside_any_mesh
     def autoplan(
-        self, batch: object, devices: int | None = None, budget: int | str | None = None, *, show: bool = True
+        self,
+        batch: object,
+        devices: int | None = None,
+        budget: int | str | None = None,
+        *,
+        show: bool = True,
+        timed: int = 0,
     ) -> Layout:
         """The layout predicted fastest among those whose compiled memory fits. Use it with `with_layout`.
 
@@ -374,18 +391,22 @@ class Trainer:
         Args:
             devices: The most it may use; by default all.
             budget: Bytes per device or an IPU's name; by default this layout's.
-            show: Prints the runners-up, and why each lost.
+            show: Prints its progress, and then the runners-up and why each lost.
+            timed: Runs so many of the best on a copy of the state, and takes the fastest. That needs a real batch.
         """
         spread = spread_of(self.layout)._replace(replicas=1, stage_mesh=())
         devices = len(available_devices(spread, 1)) if devices is None else whole_number("devices", devices)
         platform = available_devices(spread, devices)[0].platform
         base = replace(self.layout, split=None, budget=self.layout.budget if budget is None else budget)
         computation, checked = self._runner.computation, as_batch(batch, shapes_allowed=True)
+        if whole_number("timed", timed, minimum=0):
+            self._runner.require_runnable(checked, spread)
         planner = computation.planner(
             checked, computation.rule.micro_batches, computation.trains, base.stage_mesh or ()
         )
-        layout, table = search(planner, base, devices, platform)
-        if flag("show", show):
+        search = Search(planner, devices, platform, tell_progress if flag("show", show) else lambda _: None)
+        layout, table = search.run(base, timed, lambda executor: agreed_seconds(self._store, executor, checked))
+        if show:
             say(str(table))
         return layout
 

@@ -7,6 +7,7 @@ import chex
 import jax
 import numpy as np
 
+from ipujax._executors.stopwatch import Stopwatch
 from ipujax._graph.staged import StagedProgram
 from ipujax._state.arrays import HeldArray
 from ipujax._state.figures import Report
@@ -112,10 +113,12 @@ class Executor(Protocol):
     def compile(self, updates: int = 1) -> None:
         """Compiles ahead of the first call, from shapes alone."""
 
-    def update(self, state: State, batches: Sequence[Rows], armed: bool) -> tuple[State, Report]:
+    def update(
+        self, state: State, batches: Sequence[Rows], armed: bool, stopwatch: Stopwatch | None = None
+    ) -> tuple[State, Report]:
         """Applies `UpdateRule.apply` for each batch. It may use up `state`, and need not wait for the result.
 
-        The report of several batches has them along a new first axis.
+        The report of several batches has them along a new first axis. A `stopwatch` is told of every program.
         """
 
     def gradients(self, state: State, batch: Rows) -> list[HeldArray]:

@@ -20,6 +20,7 @@ from ipujax._graph.equations import (
     Atom,
     FlatJaxpr,
     Values,
+    at_any_depth,
     form_of,
     free_variables,
     is_named,
@@ -110,6 +111,10 @@ class PhaseCode:
         scatters = (e for e in self.equations if e.primitive is primitives.scatter_add_p)
         makers = {equation.outvars[0]: equation for equation in scatters if _is_zero(equation.invars[0], zeros)}
         return {i: makers[atom] for i, atom in self.gradients.items() if isinstance(atom, Var) and atom in makers}
+
+    @property
+    def convolves(self) -> bool:
+        return any(e.primitive is primitives.conv_general_dilated_p for e in at_any_depth(self.equations))
 
     def positions(self, role: Role) -> list[int]:
         return [source.position for source in self.inputs.values() if source.role is role]

@@ -3,6 +3,7 @@
 import sys
 from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
@@ -144,6 +145,16 @@ class Splitter:
             else:  # a prediction may skip layers; this stage is then empty
                 cuts.append(cuts[-1] if cuts else Cut(0))
         return cuts
+
+    def paths_of(self, cuts: Sequence[Cut]) -> list[str] | None:
+        """The reverse of `cuts_at`. A weight that is used twice may leave a cut without a name."""
+        spellings = [self.reads[cut][0].paths for cut in cuts]
+        for rank in range(max(map(len, spellings), default=0)):
+            paths = [own[min(rank, len(own) - 1)] for own in spellings]
+            with suppress(ValueError):
+                if self.cuts_at(paths) == list(cuts):
+                    return paths
+        return None
 
     def _reads_under(self, cut: Cut, path: str) -> bool:
         stack, _, number = path.strip("/").rpartition("/")

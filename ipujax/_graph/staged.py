@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import JaxprEqn
 
 from ipujax._graph.equations import at_any_depth
 from ipujax._graph.phases import PhaseCode
@@ -27,7 +27,7 @@ class StagedProgram:
 
     @property
     def convolves(self) -> bool:
-        return any(equation.primitive is primitives.conv_general_dilated_p for equation in self._equations())
+        return any(code.convolves for code in self.phases.values())
 
     @property
     def uses_float16(self) -> bool:

@@ -7,7 +7,7 @@ from ipujax._graph.equations import bytes_of
 from ipujax._layout import Layout, budget_bytes
 from ipujax._planning.stages import summarise_stages
 from ipujax._reports.display import in_bytes
-from ipujax._reports.memory import Memory
+from ipujax._reports.memory import Details, Memory
 from ipujax.optim._trees import wide_type
 from ipujax.schedules._lookup import name_of
 
@@ -32,7 +32,7 @@ def stage_needs(executor: Executor) -> list[dict[str, int]]:
     return needs
 
 
-def measure_memory(executor: Executor, layout: Layout, updates: int = 1) -> Memory:
+def measure_memory(executor: Executor, layout: Layout, updates: int = 1, details: Details | None = None) -> Memory:
     counted = executor.count_buffers(updates)
     try:
         compiled, refusal = executor.compiled_memory(updates), None
@@ -41,7 +41,8 @@ def measure_memory(executor: Executor, layout: Layout, updates: int = 1) -> Memo
             raise
         totals = [sum(uses.values()) for uses in counted]
         compiled, refusal = [CompiledMemory(total, 0, 0, total) for total in totals], str(error).splitlines()[0]
-    return Memory(compiled, counted, stage_needs(executor), budget_bytes(layout), refusal)
+    fused = {phase.stage: executor.pacing.schedule.mapping[phase.stage] for phase in executor.pacing.fused}
+    return Memory(compiled, counted, stage_needs(executor), budget_bytes(layout), refusal, fused, details)
 
 
 def fullest_count(executor: Executor, updates: int = 1) -> dict[str, int]:
@@ -89,6 +90,7 @@ def _remedy(use: str, layout: Layout, updates: int) -> str:
         return " or ".join([f"set Layout(offload=({use!r},))", *shard, split])
     return {
         "batch": "lower updates_per_execution" if updates > 1 else "use more replicas or a smaller batch",
+        "constants": "put the arrays that the loss closes over into the model, and leave them out of trainable=",
         "messages": f"cut where the activations are smaller or {smaller}",
         "scratch": f"add checkpoints (ipujax.checkpoint, or checkpoints= on a scan or LSTM), {smaller} or {split}",
     }.get(use, f"{split} or train fewer weights with trainable=")

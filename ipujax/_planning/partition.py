@@ -49,6 +49,11 @@ def trade_offs(
         allowed = [mask & (need < fullest) for mask, need in zip(allowed, memory, strict=True)]
 
 
+def cheapest(cost: np.ndarray, parts: int) -> tuple[int, ...]:
+    """The cuts with the lowest total."""
+    return _solve(cost, [np.triu(np.ones(cost.shape, bool), 1)] * parts, np.add)[1][1:-1]
+
+
 def _solve(cost: np.ndarray, allowed: Sequence[np.ndarray], combine: np.ufunc) -> tuple[float, tuple[int, ...]]:
     best = np.where(np.arange(len(cost)) == 0, 0.0, np.inf)
     choices = []

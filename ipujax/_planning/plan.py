@@ -1,22 +1,39 @@
 """Gathers what can be said about an executor before it runs."""
 
+from dataclasses import replace
+
 from ipujax._executors.protocol import Executor
+from ipujax._graph.equations import bytes_of, shape_of
 from ipujax._layout import Layout
-from ipujax._planning.cost import flops
+from ipujax._planning.activations import largest_activations
+from ipujax._planning.cost import Machine
 from ipujax._planning.memory import measure_memory
 from ipujax._planning.stages import summarise_stages
+from ipujax._reports.memory import Details
 from ipujax._reports.plan import Plan
 from ipujax._reports.stages import Stages
-from ipujax._reports.timeline import Timeline
+from ipujax._reports.timeline import PREDICTED_UNIT, Timeline
+from ipujax.schedules._simulation import Costs
 
 
 def make_plan(executor: Executor, layout: Layout) -> Plan:
     program, pacing = executor.program, executor.pacing
-    rows = program.traced.shapes.batch[0].shape[0]
-    stages = Stages(summarise_stages(program, pacing.schedule.mapping), rows, layout.replicas)
-    costs = {phase: float(flops(code.equations)) for phase, code in program.phases.items()}
-    if any(costs.values()):
-        timeline = Timeline(pacing, costs, "FLOPs")
-    else:
-        timeline = Timeline(pacing, dict.fromkeys(costs, 1.0), "tasks")
-    return Plan(stages, measure_memory(executor, layout), timeline, pacing.executor)
+    timeline = Timeline(pacing, predicted_costs(executor), PREDICTED_UNIT)
+    waiting = {
+        link: bytes_of(map(shape_of, atoms))
+        for code in program.phases.values()
+        for link, atoms in code.stores.items()
+        if not set(link) <= set(pacing.fused)
+    }
+    memory = measure_memory(executor, layout, details=Details(timeline, waiting, largest_activations(program)))
+    summaries = [
+        replace(stage, activation_bytes=needs["activations"])
+        for stage, needs in zip(summarise_stages(program, pacing.schedule.mapping), memory.per_stage, strict=True)
+    ]
+    stages = Stages(summaries, program.traced.shapes.batch[0].shape[0], layout.replicas)
+    return Plan(stages, memory, timeline, pacing.executor)
+
+
+def predicted_costs(executor: Executor) -> Costs:
+    machine = Machine.of(executor.devices.flat[0].platform)
+    return {phase: machine.effort_of(code) for phase, code in executor.program.phases.items()}

@@ -21,7 +21,8 @@ from ipujax._graph.split import Cut, Splitter
 from ipujax._graph.staged import StagedProgram
 from ipujax._graph.traced import Traced
 from ipujax._layout import Layout, budget_bytes, executor_of, mapping_for, per_replica, spread_of
-from ipujax._planning.cost import flops
+from ipujax._planning.balance import Chain, Layers
+from ipujax._planning.cost import Machine, flops
 from ipujax._planning.memory import bytes_needed
 from ipujax._planning.partition import summed, summed_once, trade_offs
 from ipujax._planning.stages import summarise_stages
@@ -38,7 +39,6 @@ from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._tasks import Kind, Phase
 
 Cuts = tuple[Cut, ...]
-Layers = tuple[int, ...]  # those that begin the later stages
 
 
 class Passes(NamedTuple):
@@ -61,6 +61,7 @@ class Planner:
     ) -> None:
         self.traced, self.outline, self.micro_batches = traced, outline, micro_batches
         self._aliases, self._present = aliases, present
+        self._chains: dict[Machine, Chain] = {}
         self._passes: dict[tuple[Cuts, int, str], Passes] = {}
 
     @cached_property
@@ -73,11 +74,30 @@ class Planner:
         return [Cut(0), *self.splitter.layer_starts()]
 
     @cached_property
-    def layers(self) -> list[StageSummary]:
+    def _layer_by_layer(self) -> StagedProgram:
         """Each layer as a stage of its own, with its backward pass split."""
         placement = self.splitter.place(self.starts[1:], len(self.starts))
         codes = slice_phases(differentiate(placement, rewrite=None), (), split_backward=True)
-        return summarise_stages(StagedProgram(placement.traced, codes), [0] * placement.count)
+        return StagedProgram(placement.traced, codes)
+
+    @cached_property
+    def layers(self) -> list[StageSummary]:
+        return summarise_stages(self._layer_by_layer, [0] * len(self.starts))
+
+    def chain(self, machine: Machine) -> Chain:
+        """The layers' predicted costs."""
+        if machine not in self._chains:
+            phases, count = self._layer_by_layer.phases, len(self.starts)
+            codes = [[phases.get(Phase(kind, layer)) for kind in Kind] for layer in range(count)]
+            work = np.array([[machine.effort_within(code) if code else 0 for code in own] for own in codes], float)
+            sending = np.array([machine.effort_to_send(layer.sent_bytes) for layer in self.layers])
+            norms = {
+                i
+                for i in range(1, count)
+                if phases[Phase(Kind.FORWARD, i - 1)].convolves and not self.layers[i].forward_flops
+            }
+            self._chains[machine] = Chain(work, sending, norms)
+        return self._chains[machine]
 
     def pacing(self, layout: Layout, stages: int) -> Pacing:
         mapping, count = mapping_for(layout, stages), per_replica(layout, self.micro_batches)
@@ -149,6 +169,15 @@ class Planner:
 
     def choices(self, layout: Layout, stages: int) -> Iterator[Layers]:
         """The layers that begin the later stages: the fastest choice, then ever slower and smaller ones."""
+        balanced = self.balanced(layout, stages)
+        first = quickest = next(balanced)
+        if 1 < stages < len(self.starts):
+            quickest = self.chain(Machine.of(_platform(layout, stages))).quickest(first, self.pacing(layout, stages))
+        yield from dict.fromkeys([quickest, first])
+        yield from (layers for layers in balanced if layers != quickest)
+
+    def balanced(self, layout: Layout, stages: int) -> Iterator[Layers]:
+        """As `choices`, but judged by the slowest stage alone, which needs no simulation."""
         if stages == 1:
             return iter([()])
         if stages > len(self.starts):
@@ -166,7 +195,8 @@ class Planner:
         for stage, depth in enumerate(pacing.stash_depths):
             stashed = np.array([*received, 0])[:, None] if stage in pacing.recomputed else activations
             memory.append(2 * weights + activations + depth * stashed)
-        return trade_offs([summed([layer.flops for layer in layers]), weights], received, memory)
+        work = self.chain(Machine.of(_platform(layout, stages))).work.sum(1)
+        return trade_offs([summed(work.tolist()), weights], received, memory)
 
 
 def _platform(layout: Layout, stages: int) -> str:

@@ -16,11 +16,24 @@ if TYPE_CHECKING:  # matplotlib is slow to import, and only pictures need it
 _ROW_INCHES, _CHARACTER_INCHES = 0.19, 0.076
 
 
+def byte_unit(count: float) -> tuple[str, int]:
+    """The unit in which to show so many bytes, and its size."""
+    units = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+    return next(((unit, size) for unit, size in units if abs(count) >= size), ("B", 1))
+
+
 def in_bytes(count: float) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if abs(count) >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
+    unit, size = byte_unit(count)
+    return f"{count / size:.{int(size > 1)}f} {unit}"
+
+
+def time_unit(seconds: float) -> tuple[str, float]:
+    return ("s", 1.0) if seconds >= 10 else ("ms", 1e-3)
+
+
+def in_seconds(seconds: float) -> str:
+    unit, size = time_unit(seconds)
+    return f"{seconds / size:.{0 if seconds / size >= 100 else 1 if seconds / size >= 1 else 2}f} {unit}"
 
 
 def abbreviated(count: float) -> str:
@@ -41,6 +54,11 @@ def as_html(figure: "Figure", description: str) -> str:
     figure.savefig(picture, format="png", dpi=90)
     encoded = base64.b64encode(picture.getvalue()).decode()
     return f'<img alt="{html.escape(description)}" src="data:image/png;base64,{encoded}">'
+
+
+def _escape(text: str) -> str:
+    """A dollar sign alone in its element starts no formula."""
+    return html.escape(text).replace("$", "<span>$</span>")
 
 
 class Displayable(ABC):
@@ -73,8 +91,55 @@ class Displayable(ABC):
         self.figure().savefig(path)
 
 
+class Picture(Displayable):
+    """It shows in a notebook as its figure. Unless it has a text form, printing leaves it out."""
+
+    @abstractmethod
+    def _title(self) -> str: ...
+
+    def __str__(self) -> str:
+        return ""
+
+    def _repr_html_(self) -> str:
+        return as_html(self.figure(), self._title())
+
+
+class _Text(Displayable):
+    """Its figure is its lines, of which the first is a heading."""
+
+    def _size(self) -> tuple[float, float]:
+        lines = str(self).splitlines()
+        return 0.3 + _CHARACTER_INCHES * max(map(len, lines)), 0.2 + _ROW_INCHES * len(lines)
+
+    def _draw(self, figure: "FigureBase") -> None:
+        lines = str(self).splitlines()
+        for row, line in enumerate(lines):
+            figure.text(
+                0.01,
+                1 - (row + 1) / (len(lines) + 1),
+                line.replace(" ", "\N{NO-BREAK SPACE}"),
+                va="center",
+                family="monospace",
+                size=9,
+                weight="normal" if row else "bold",
+                parse_math=False,
+            )
+
+
 @dataclass(frozen=True, repr=False)
-class Table(Displayable):
+class Words(_Text):
+    title: str
+    text: str
+
+    def __str__(self) -> str:
+        return "\n".join([self.title, *textwrap.wrap(self.text, 100, break_on_hyphens=False, break_long_words=False)])
+
+    def _repr_html_(self) -> str:
+        return f"<p><b>{_escape(self.title)}</b></p><p>{_escape(self.text)}</p>"
+
+
+@dataclass(frozen=True, repr=False)
+class Table(_Text):
     """Cells are plain text everywhere. Columns named in `left` are words; the others are figures."""
 
     title: str
@@ -99,36 +164,17 @@ class Table(Displayable):
         return "\n".join([*lines, *textwrap.wrap(self.note, 100)])
 
     def _repr_html_(self) -> str:
-        def escape(text: str) -> str:  # a dollar sign alone in its element starts no formula
-            return html.escape(text).replace("$", "<span>$</span>")
-
         def line(cells: Sequence[str], tag: str) -> str:
             sides = ["left" if name in self.left else "right" for name in self.header]
             pairs = zip(cells, sides, strict=True)
             return (
-                "<tr>" + "".join(f'<{tag} style="text-align:{side}">{escape(c)}</{tag}>' for c, side in pairs) + "</tr>"
+                "<tr>"
+                + "".join(f'<{tag} style="text-align:{side}">{_escape(c)}</{tag}>' for c, side in pairs)
+                + "</tr>"
             )
 
         rows = line(self.header, "th") + "".join(line(row, "td") for row in self.rows)
-        return f"<p><b>{escape(self.title)}</b></p><table>{rows}</table><p>{escape(self.note)}</p>"
-
-    def _size(self) -> tuple[float, float]:
-        lines = str(self).splitlines()
-        return 0.3 + _CHARACTER_INCHES * max(map(len, lines)), 0.2 + _ROW_INCHES * len(lines)
-
-    def _draw(self, figure: "FigureBase") -> None:
-        lines = str(self).splitlines()
-        for row, line in enumerate(lines):
-            figure.text(
-                0.01,
-                1 - (row + 1) / (len(lines) + 1),
-                line.replace(" ", "\N{NO-BREAK SPACE}"),
-                va="center",
-                family="monospace",
-                size=9,
-                weight="normal" if row else "bold",
-                parse_math=False,
-            )
+        return f"<p><b>{_escape(self.title)}</b></p><table>{rows}</table><p>{_escape(self.note)}</p>"
 
 
 class Stacked(Displayable):
@@ -138,7 +184,7 @@ class Stacked(Displayable):
     def _parts(self) -> Sequence[Displayable]: ...
 
     def __str__(self) -> str:
-        return "\n\n".join(map(str, self._parts()))
+        return "\n\n".join(filter(None, map(str, self._parts())))
 
     def _repr_html_(self) -> str:
         return "".join(part._repr_html_() for part in self._parts())

@@ -1,7 +1,30 @@
 """The bytes on one device."""
 
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from ipujax._executors.protocol import CompiledMemory
 from ipujax._reports.display import Displayable, Stacked, Table, in_bytes
+from ipujax._reports.memory_chart import MemoryChart
+from ipujax._reports.timeline import Timeline
+from ipujax.schedules._tasks import Link
+
+
+class Activation(NamedTuple):
+    size: int
+    shape: str
+    stage: int
+    layer: str
+    line: str
+
+
+class Details(NamedTuple):
+    """What only a plan shows. `MemoryChart` explains `waiting`."""
+
+    timeline: Timeline
+    waiting: Mapping[Link, int]
+    activations: Mapping[Activation, int]
 
 
 class Memory(Stacked):
@@ -25,8 +48,11 @@ class Memory(Stacked):
         counted: list[dict[str, int]],
         per_stage: list[dict[str, int]],
         budget: int | None,
-        refusal: str | None = None,
+        refusal: str | None,
+        fused: Mapping[int, int],
+        details: Details | None,
     ) -> None:
+        """`fused` gives the device of each stage whose two passes run as one program."""
         # A TPU's compiler can do without some of the counted buffers.
         compiled = [
             device._replace(peak=device.peak + short, on_device=device.on_device + short)
@@ -42,7 +68,13 @@ class Memory(Stacked):
         fullest, self.per_device = max(zip(compiled, self._uses, strict=True), key=lambda pair: pair[0].on_device)
         self.temporary_bytes, self.device_bytes = fullest.temporary, fullest.on_device
         self.offloaded = fullest.offloaded
-        self.per_stage, self.budget, self.refusal = per_stage, budget, refusal
+        self.per_stage, self.budget, self.refusal, self._details = per_stage, budget, refusal, details
+        # Within one program the compiler rebuilds cheap values rather than keep them, so it may need much less.
+        for device in set(fused.values()) if refusal is None else ():
+            own = [per_stage[stage] for stage in fused if fused[stage] == device]
+            if (traced := sum(needs["activations"] for needs in own)) > (scratch := self._uses[device]["scratch"]):
+                for needs in own:
+                    needs["activations"] = needs["activations"] * scratch // traced
 
     @property
     def fits(self) -> bool:
@@ -63,10 +95,15 @@ class Memory(Stacked):
         if alike:
             own.append(["padded", *(in_bytes(self.per_device[u]) if u in self.per_device else "-" for u in uses)])
             note = f"Padded is what every device allocates. {note}"
-        return [
+        notes.append("Scratch is what running code needs: the activations in use, and the compiler's own buffers.")
+        tables: list[Displayable] = [
             Table("Memory on each device", header, rows, header[:1], " ".join(notes)),
             Table("Each stage's own need", ["", *uses], own, [""], note),
         ]
+        if (details := self._details) is None:
+            return tables
+        chart = MemoryChart(self._uses, self.budget, details.timeline, details.waiting)
+        return [chart, *tables, *([_table_of(details.activations)] if details.activations else [])]
 
     def _shares(self) -> tuple[list[str], list[list[str]]]:
         rows = [[name, in_bytes(size), f"{size / self.device_bytes:.0%}"] for name, size in self.per_device.items()]
@@ -79,3 +116,12 @@ class Memory(Stacked):
             for device, uses in enumerate(self._uses)
         ]
         return ["device", *present, "total"], rows
+
+
+def _table_of(activations: Mapping[Activation, int]) -> Table:
+    rows = [
+        [f"{count} x " * (count > 1) + in_bytes(size), shape, str(stage), layer, line.rpartition(os.sep)[2]]
+        for (size, shape, stage, layer, line), count in activations.items()
+    ]
+    header, note = ["bytes", "shape", "stage", "after layer", "made at"], "For one micro-batch, as traced."
+    return Table("Largest activations", header, rows, ["shape", "after layer", "made at"], note)

@@ -11,13 +11,14 @@ _BAND = re.compile(r"(.*?)(\[(?::, )*\d+:\d+\])?", re.DOTALL)
 
 @dataclass(frozen=True)
 class StageSummary:
-    """FLOPs, those of matmuls and convolutions, and bytes are for one micro-batch.
+    """FLOPs, those of matmuls and other products, and bytes are for one micro-batch.
 
     Attributes:
         weights: The bytes of each weight it uses, frozen ones too, by path.
         backward_flops: Including recomputation, but not `weight_gradient_flops`.
         weight_gradient_flops: What "zero_bubble" puts off; 0 under other schedules.
-        activation_bytes: What its backward pass needs from its forward pass.
+        activation_bytes: What its backward pass needs from its forward pass. Where the two run as one program,
+            the compiler keeps less, and this is no more than the device's scratch.
     """
 
     device: int
@@ -32,8 +33,7 @@ class StageSummary:
     @property
     def layers(self) -> list[str]:
         """The modules whose weights it uses. A range such as "[0:2]" follows a stack of which it has only part."""
-        parts = (_BAND.fullmatch(name) for name in self.weights)
-        return list(dict.fromkeys((part[1].rpartition("/")[0] or part[1]) + (part[2] or "") for part in parts if part))
+        return list(dict.fromkeys(map(layer_of, self.weights)))
 
     @property
     def flops(self) -> int:
@@ -70,7 +70,7 @@ class Stages(Stacked):
             [
                 str(index),
                 str(stage.device),
-                _few(stage.layers),
+                few(stage.layers),
                 f"{stage.parameters:,}",
                 in_bytes(sum(stage.weights.values())),
                 abbreviated(stage.forward_flops),
@@ -89,5 +89,10 @@ class Stages(Stacked):
         ]
 
 
-def _few(layers: list[str]) -> str:
+def layer_of(weight: str) -> str:
+    path, band = parts.groups("") if (parts := _BAND.fullmatch(weight)) else (weight, "")
+    return (path.rpartition("/")[0] or path) + band
+
+
+def few(layers: list[str]) -> str:
     return ", ".join(layers) or "-" if len(layers) <= 3 else f"{layers[0]} ... {layers[-1]} ({len(layers)} layers)"

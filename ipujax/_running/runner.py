@@ -14,6 +14,7 @@ from ipujax._executors.choice import require_suitable
 from ipujax._executors.devices import available_devices, only_compiles
 from ipujax._executors.protocol import Executor, State
 from ipujax._executors.replay import describe, find_fault
+from ipujax._executors.spread import Spread
 from ipujax._layout import Layout, executor_of, known_stages, mapping_for, per_replica, spread_of
 from ipujax._planning.memory import require_fit
 from ipujax._running.batch import Batch
@@ -120,6 +121,13 @@ class Runner:
             self._check_devices(executor.devices.flat[0])
             self._runnable.add(executor)
         return self.store.assembled(executor.storage)
+
+    def require_runnable(self, batch: Batch, spread: Spread) -> None:
+        self.computation.require_optimizer()
+        self.store.require_values()
+        self._check_devices(available_devices(spread, 1)[0])
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in batch.leaves):
+            raise TypeError("Timing a layout takes a real batch, but this one has only shapes. Pass its arrays.")
 
     def _check_devices(self, first: jax.Device) -> None:
         if only_compiles(first):

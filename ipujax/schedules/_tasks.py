@@ -1,5 +1,6 @@
 """The units of work that a schedule orders, and how they depend on each other."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -15,6 +16,11 @@ class Phase(NamedTuple):
 
     kind: Kind
     stage: int
+
+
+def label_of(phases: Sequence[Phase]) -> str:
+    """The name of one stage's passes in a profiler's trace, as in "stage_1_forward_backward"."""
+    return "_".join([f"stage_{phases[0].stage}", *(phase.kind.name.lower() for phase in phases)])
 
 
 class Task(NamedTuple):

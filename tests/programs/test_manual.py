@@ -21,7 +21,7 @@ ORDER = [
     "_layout",
     "_planning",
     "_running",
-    "_fit",
+    "_fit _profiling",
     "_trainer",
     "callbacks",
     "__init__",

@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from ipujax._executors.homes import REPLICA, STAGE, home_on
 from ipujax._executors.mpmd.splits import split_by_rule
+from ipujax._executors.stopwatch import Stopwatch
 from ipujax._graph.meshes import Split, split_of
 from ipujax._state.arrays import Home
 
@@ -39,6 +40,7 @@ class Columns:
         self._numbers: dict[Mesh | AbstractMesh, int | None] = {mesh: device for device, mesh in self._meshes.items()}
         self._processes = [[device.process_index for device in devices[:, d].flat] for d in range(self.count)]
         self._unfinished: list[deque[jax.Array]] = [deque() for _ in range(self.count)]
+        self.stopwatch: Stopwatch | None = None  # while an update is being timed
 
     def mesh(self, device: int) -> Mesh:
         return self._meshes[device]

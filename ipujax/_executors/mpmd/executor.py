@@ -18,6 +18,7 @@ from ipujax._executors.mpmd.programs import Program, compile_together
 from ipujax._executors.mpmd.storage import MpmdStorage
 from ipujax._executors.options import compiler_options
 from ipujax._executors.protocol import CompiledMemory, Rows, State, WaitingBytes
+from ipujax._executors.stopwatch import Stopwatch
 from ipujax._graph.equations import calls_host, flatten
 from ipujax._graph.shortcuts import with_shortcuts
 from ipujax._graph.staged import StagedProgram
@@ -53,9 +54,15 @@ class MpmdExecutor:
     def compile(self, updates: int = 1) -> None:
         compile_together(program for program in self._programs() if program.is_local)
 
-    def update(self, state: State, batches: Sequence[Rows], armed: bool) -> tuple[State, Report]:
+    def update(
+        self, state: State, batches: Sequence[Rows], armed: bool, stopwatch: Stopwatch | None = None
+    ) -> tuple[State, Report]:
         [batch], (old, tree) = batches, jax.tree.flatten(state._replace(frozen=[]))
-        new, report = self._run(self._update, state, batch, old, self._flags[armed])
+        self._columns.stopwatch = stopwatch
+        try:
+            new, report = self._run(self._update, state, batch, old, self._flags[armed])
+        finally:
+            self._columns.stopwatch = None
         return jax.tree.unflatten(tree, new)._replace(frozen=state.frozen), report
 
     def gradients(self, state: State, batch: Rows) -> list[HeldArray]:

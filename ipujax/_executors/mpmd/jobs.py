@@ -15,6 +15,7 @@ from ipujax._executors.mpmd.programs import Program
 from ipujax._executors.mpmd.totals import Totals
 from ipujax._executors.options import Options
 from ipujax._executors.records import plain_shape
+from ipujax._graph.constants import constant_bytes
 from ipujax._graph.equations import Atom, Rule, is_key, shape_of
 from ipujax._graph.meshes import constrain, is_constraint
 from ipujax._graph.phases import PhaseCode
@@ -22,7 +23,7 @@ from ipujax._graph.streaming import streaming
 from ipujax._graph.traced import Input, Role
 from ipujax._graph.walk import replacing
 from ipujax._state.arrays import Home
-from ipujax.schedules._tasks import Link, Phase
+from ipujax.schedules._tasks import Link, Phase, label_of
 
 
 class JobProgram:
@@ -45,7 +46,7 @@ class JobProgram:
         options: Options,
     ) -> None:
         self.device, self._columns, self._codes, self._accumulation = device, columns, codes, accumulation
-        self.stage = next(iter(codes)).stage
+        self.stage, self.constant_bytes = next(iter(codes)).stage, constant_bytes(codes.values())
         found = [held_by(device, code, accumulation) for code in codes.values()]
         self.changes = list(dict.fromkeys(held for changes, _ in found for held in changes))
         self.reads = list(dict.fromkeys(held for _, reads in found for held in reads))
@@ -69,7 +70,9 @@ class JobProgram:
         arguments += [*self.rows.values(), *[self.number] * self.numbered]
         results = [*changed, *(home for own in self.stores.values() for home in own)]
         function = _on_column(self._run, columns, device, arguments, results)
-        self.program = Program(columns, device, function, arguments, results, len(changed), options)
+        self.program = Program(
+            columns, device, function, arguments, results, len(changed), options, label_of(list(codes))
+        )
 
     def _home(self, atom: Atom) -> Home:
         leaf = plain_shape(shape_of(atom))
@@ -90,9 +93,10 @@ class JobProgram:
             array = held[Held(self.device, *source)]
             return jax.lax.dynamic_index_in_dim(array, micro_batch, 0, False) if source.role is Role.CLOCK else array
 
-        for code in self._codes.values():
+        for phase, code in self._codes.items():
             totals = Totals(self.device, code, self._accumulation, held)
-            made = code.execute(fetch, links.__getitem__, partial(totals.run, self._rule_for(code, rows)))
+            with jax.named_scope(label_of([phase])):
+                made = code.execute(fetch, links.__getitem__, partial(totals.run, self._rule_for(code, rows)))
             links |= made.stores
             held |= {Held(self.device, Role.RUNNING, i): jnp.asarray(value) for i, value in made.writes.items()}
             for index, result in enumerate(jax.tree.leaves((made.results, made.weighting))):

@@ -49,6 +49,7 @@ class Ledger:
         scratch = {job: job.program.scratch_bytes for job in self._pipeline.jobs.values()}
         for device in self._devices:
             state, offloaded = (bytes_in(self._on(device, self._homes), away) for away in (False, True))
+            state += self._steady(device).get("constants", 0)
             tallies = self._held(device, self._pipeline.tallies)
             results = self._held(device, [held for held in self._pipeline.tallies if held.use is Tally.RESULT])
             busiest = max(
@@ -76,13 +77,16 @@ class Ledger:
             return self._held(device, [held for held in (*copies, *pipeline.prepared) if held.use in uses])
 
         state = bytes_in(self._on(device, (homes.variables, homes.scale, homes.ema_rate)))
-        return {
+        uses = {
             "weights": bytes_in(self._on(device, (homes.weights, homes.frozen))) + added(Role.WEIGHT, Role.FROZEN),
             "gradients": added(Tally.TOTAL),
             "optimizer": bytes_in(self._on(device, homes.optimizer)),
             "ema": bytes_in(self._on(device, homes.ema)),
             "state": state + added(Role.FIXED, Role.RUNNING, Role.CLOCK, Role.LOSS_SCALE, Tally.SEEN),
         }
+        if any(job.constant_bytes for job in pipeline.jobs.values()):  # each program has copies of its own
+            uses["constants"] = sum(job.constant_bytes for job in pipeline.jobs.values() if job.device == device)
+        return uses
 
     def _rows(self, device: int) -> int:
         """A job's rows are copied when it is handed out, so those of the jobs in flight count too."""

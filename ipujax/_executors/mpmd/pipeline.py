@@ -29,7 +29,7 @@ from ipujax._state.banded import AnyHome, BandedHome, members_of
 from ipujax._state.train_state import Leaf, ModelArrays, TrainState
 from ipujax._state.update_rule import BatchOutcome, UpdateRule
 from ipujax.optim._trees import wide_type
-from ipujax.schedules._tasks import Kind, Link, Phase
+from ipujax.schedules._tasks import Job, Kind, Link, Phase, Task
 
 _FROM_STATE = (Role.WEIGHT, Role.FROZEN, Role.FIXED)
 
@@ -163,30 +163,35 @@ class Pipeline:
     def _run_jobs(self, held: dict[Held, jax.Array], batch: list[np.ndarray]) -> None:
         """Only `waiting` keeps what a job leaves, so that it is freed as soon as the job that takes it has run."""
         waiting: dict[tuple[Link, int], Arrays] = {}
-        mapping = self.schedule.mapping
         for wave in self.order.waves:
-            for phases, micro_batch in wave:
-                self._run_job(self.jobs[phases], micro_batch, held, batch, waiting)
+            for job in wave:
+                self._run_job(job, held, batch, waiting)
             for phases, micro_batch in wave:
                 for link in self.jobs[phases].stores:
-                    ends = mapping[link.source.stage], mapping[link.target.stage]
-                    waiting[link, micro_batch] = self.columns.send(waiting[link, micro_batch], *ends)
+                    waiting[link, micro_batch] = self._send(waiting[link, micro_batch], link, micro_batch)
+
+    def _send(self, arrays: Arrays, link: Link, micro_batch: int) -> Arrays:
+        (sender, receiver), stopwatch = (self.schedule.mapping[phase.stage] for phase in link), self.columns.stopwatch
+        handed, sent = stopwatch.now() if stopwatch else 0, self.columns.send(arrays, sender, receiver)
+        if stopwatch and sender != receiver:
+            stopwatch.watch(receiver, Task(*link.target, micro_batch), handed, sent)
+        return sent
 
     def _run_job(
         self,
-        job: JobProgram,
-        micro_batch: int,
+        which: Job,
         held: dict[Held, jax.Array],
         batch: list[np.ndarray],
         waiting: dict[tuple[Link, int], Arrays],
     ) -> None:
+        job, micro_batch = self.jobs[which.phases], which.micro_batch
         arguments: list[jax.Array | np.ndarray] = [held[key] for key in (*job.changes, *job.reads)]
         arguments += [array for link in job.loads for array in waiting.pop((link, micro_batch))]
         if job.program.is_local:
             arguments += [as_argument(batch[i][micro_batch], home.sharding) for i, home in job.rows.items()]
             if job.numbered:
                 arguments.append(as_argument(np.array(micro_batch, np.int32), job.number.sharding))
-        results = iter(job.program(arguments))
+        results = iter(job.program(arguments, which))
         held.update((key, next(results)) for key in job.changes)
         for link, homes in job.stores.items():
             waiting[link, micro_batch] = [next(results) for _ in homes]

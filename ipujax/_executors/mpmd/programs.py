@@ -12,6 +12,7 @@ from jax.stages import Compiled, Lowered
 from ipujax._executors.mpmd.columns import Arrays, Columns, absent
 from ipujax._executors.options import Options
 from ipujax._state.arrays import Home
+from ipujax.schedules._tasks import Job
 
 
 class Program:
@@ -19,6 +20,7 @@ class Program:
 
     Args:
         donated: So many first arguments are used up, and the same number of first results take their buffers.
+        name: What a profiler's trace calls it.
     """
 
     def __init__(
@@ -30,18 +32,24 @@ class Program:
         results: Sequence[Home],
         donated: int,
         options: Options,
+        name: str = "update",
     ) -> None:
         self.device, self.arguments, self.results, self.donated = device, arguments, results, donated
         self._columns, self._function, self._options = columns, function, options
+        self._name = name
         self.is_local = columns.is_local(device)
         self.compiled: Compiled | None = None
 
-    def __call__(self, arguments: Sequence[jax.Array | np.ndarray]) -> Arrays:
+    def __call__(self, arguments: Sequence[jax.Array | np.ndarray], job: Job | None = None) -> Arrays:
         """Hands it to the column, and waits only if that has enough to do. It must have been compiled."""
         if not self.is_local:
             return [absent(home.stored, home.sharding) for home in self.results]
         assert self.compiled is not None
+        stopwatch = self._columns.stopwatch
+        handed = stopwatch.now() if stopwatch else 0
         results, finished = self.compiled(arguments[: self.donated], arguments[self.donated :])
+        if stopwatch:
+            stopwatch.watch(self.device, job, handed, finished)
         self._columns.started(self.device, finished)
         return results
 
@@ -58,6 +66,7 @@ class Program:
         def program(donated: Arrays, others: Arrays) -> tuple[Arrays, jax.Array]:
             return self._function([*donated, *others]), jnp.asarray(True)
 
+        program.__name__ = self._name
         flag = self._columns.home(self.device, jax.ShapeDtypeStruct((), bool))
         shardings = [home.sharding for home in self.results], flag.sharding
         shapes = [home.stored for home in self.arguments]

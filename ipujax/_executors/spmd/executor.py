@@ -20,6 +20,8 @@ from ipujax._executors.spmd.pipeline import BATCH_SPEC, Arrays, Pipeline
 from ipujax._executors.spmd.storage import SpmdStorage
 from ipujax._executors.spmd.ticks import LockStep
 from ipujax._executors.spread import Spread
+from ipujax._executors.stopwatch import Stopwatch
+from ipujax._graph.constants import constant_bytes
 from ipujax._graph.equations import bytes_of, calls_host
 from ipujax._graph.staged import StagedProgram
 from ipujax._state.arrays import HeldArray, Home
@@ -56,9 +58,14 @@ class SpmdExecutor:
     def compile(self, updates: int = 1) -> None:
         self.compiled(updates)
 
-    def update(self, state: State, batches: Sequence[Rows], armed: bool) -> tuple[State, Report]:
+    def update(
+        self, state: State, batches: Sequence[Rows], armed: bool, stopwatch: Stopwatch | None = None
+    ) -> tuple[State, Report]:
         rows = to_devices(batches, self.batch_shapes(len(batches)))
+        handed = stopwatch.now() if stopwatch else 0
         new, report = self.compiled(len(batches))(state._replace(frozen=[]), state.frozen, rows, self._flags[armed])
+        if stopwatch:
+            stopwatch.watch(0, None, handed, report.trapped)
         if not self._donates:
             jax.block_until_ready((new, report))
         return new._replace(frozen=state.frozen), report
@@ -84,6 +91,8 @@ class SpmdExecutor:
             "messages": pipeline.links.message_bytes,
             "batch": bytes_of(self.batch_shapes(updates)) // pipeline.replicas,
         }
+        if constants := constant_bytes(self.program.phases.values()):
+            counted["constants"] = constants
         return [counted] * pipeline.schedule.devices
 
     def waiting_bytes(self, stage: int) -> WaitingBytes:
@@ -96,6 +105,7 @@ class SpmdExecutor:
         sizes = self.compiled(updates).memory_analysis()
         assert sizes is not None
         passed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        passed += constant_bytes(self.program.phases.values())
         peak, offloaded = passed + sizes.temp_size_in_bytes, bytes_in(self.storage.stored, offloaded=True)
         # XLA's CPU backend counts host arrays among the ordinary arguments.
         on_device = peak if sizes.host_argument_size_in_bytes else peak - offloaded

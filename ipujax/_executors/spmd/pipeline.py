@@ -29,7 +29,7 @@ from ipujax._graph.traced import Input, Role, Weighting
 from ipujax._state.train_state import TrainState
 from ipujax._state.update_rule import BatchOutcome
 from ipujax.optim._trees import wide_type
-from ipujax.schedules._tasks import Kind, Link, Phase
+from ipujax.schedules._tasks import Kind, Link, Phase, label_of
 
 BATCH_SPEC = P(None, REPLICA)  # leaves are [micro-batch of a replica, replica, rows, ...]
 
@@ -180,7 +180,8 @@ class Pipeline:
             select = partial(fetch, carry, device)
             batch = {var: partial(select, source=own) for var, own in code.inputs.items() if own.role is Role.BATCH}
             runner = partial(run, apply=streaming(batch, micro_batch, code.equations))
-            made = code.execute(partial(select, micro_batch), load, runner)
+            with jax.named_scope(label_of([phase])):
+                made = code.execute(partial(select, micro_batch), load, runner)
             for link in code.stores:
                 if link.target in phases:
                     handed[link] = made.stores[link]

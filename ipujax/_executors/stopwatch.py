@@ -1,0 +1,48 @@
+"""Notes when work is handed to a device and when it has finished, without making the host wait."""
+
+import time
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import chex
+import jax
+
+from ipujax.schedules._tasks import Job, Task
+
+# A job, the task that a message is for, or None for whatever else an update does.
+Work = Job | Task | None
+
+
+class Lap(NamedTuple):
+    device: int
+    work: Work
+    handed: float
+    finished: float
+
+
+class Stopwatch:
+    """Its times are seconds since it was made."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._waiters = defaultdict[tuple[int, bool], ThreadPoolExecutor](lambda: ThreadPoolExecutor(1))
+        self._laps: list[tuple[int, Work, float, Future[float]]] = []
+
+    def now(self) -> float:
+        return time.perf_counter() - self._start
+
+    def watch(self, device: int, work: Work, handed: float, results: chex.ArrayTree) -> None:
+        """A thread waits for each device's programs, and another for its messages."""
+        waiter = self._waiters[device, isinstance(work, Task)]
+        self._laps.append((device, work, handed, waiter.submit(self._when_ready, results)))
+
+    def stop(self) -> list[Lap]:
+        """In the order in which they were handed out."""
+        for waiter in self._waiters.values():
+            waiter.shutdown()
+        return [Lap(device, work, handed, finished.result()) for device, work, handed, finished in self._laps]
+
+    def _when_ready(self, results: chex.ArrayTree) -> float:
+        jax.block_until_ready(results)
+        return self.now()

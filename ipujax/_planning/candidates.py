@@ -1,0 +1,114 @@
+"""A layout that the search considers, with its predicted time, and the table that compares them."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import jax
+
+from ipujax._executors.protocol import Executor
+from ipujax._graph.equations import bytes_of
+from ipujax._layout import Layout, spread_of
+from ipujax._planning.balance import Layers
+from ipujax._planning.cost import Machine
+from ipujax._planning.planner import Planner
+from ipujax._reports.display import Table, in_bytes, in_seconds
+from ipujax.schedules._simulation import duration
+
+_RUNNERS_UP = 5
+
+
+@dataclass(order=True)
+class Candidate:
+    seconds: float
+    order: int  # breaks ties in favour of the simpler layout
+    layout: Layout = field(compare=False)
+    layers: Layers = field(compare=False)
+    smaller: Iterator[Layers] | None = field(compare=False)  # None until its cuts have been tuned
+    exchange_seconds: float = field(compare=False)
+    bubble: float = field(compare=False)
+    executor: str = field(compare=False)
+
+
+class Refusal(NamedTuple):
+    candidate: Candidate
+    need: int
+    exact: bool  # or else `need` is a lower bound
+
+
+class Fitting(NamedTuple):
+    candidate: Candidate
+    need: int
+    executor: Executor
+    measured_seconds: float | None = None
+
+
+def devices_used(layout: Layout) -> int:
+    return layout.replicas * (max(layout.device_mapping or [0]) + 1) * spread_of(layout).mesh_size
+
+
+def predict(
+    planner: Planner, layout: Layout, layers: Layers, smaller: Iterator[Layers] | None, order: int, platform: str
+) -> Candidate:
+    machine, pacing, replicas = Machine.of(platform), planner.pacing(layout, len(layers) + 1), layout.replicas
+    schedule, shapes = pacing.schedule, planner.outline.shapes
+    costs = planner.chain(machine).costs(layers, pacing)
+    longest, total = duration(pacing.as_run(costs)), sum(costs.values()) * schedule.micro_batches
+    state = bytes_of(jax.tree.leaves((shapes.weights, shapes.optimizer, shapes.ema))) * planner.traced.training
+    update = 2 * machine.flops_per_byte * state / (replicas if layout.shard_optimizer_state else 1)
+    own = (longest + update / schedule.devices) / spread_of(layout).mesh_size
+    # CPU devices share the machine's cores.
+    shared = (total + update) * replicas / (jax.process_count() * (os.cpu_count() or 1)) if platform == "cpu" else 0
+
+    stages = [planner.layers[first:last] for first, last in pairwise([0, *layers, len(planner.layers)])]
+    weights = max(sum({k: v for layer in stage for k, v in layer.weights.items()}.values()) for stage in stages)
+    weights *= schedule.stages // schedule.devices
+    moved: float = pacing.exchanges * max(stage[-1].sent_bytes for stage in stages)
+    moved += 2 * weights * ((pacing.gathers_weights and schedule.devices > 1) + (replicas - 1) / replicas)
+    exchange = moved / machine.sent_bytes_per_second + pacing.exchanges * machine.seconds_per_collective
+    dispatch = pacing.dispatches * machine.seconds_per_dispatch
+    seconds = max(max(own, shared) / machine.flops_per_second, dispatch) + exchange
+    bubble = 1 - total / (longest * schedule.devices) if longest else 0.0
+    return Candidate(seconds, order, layout, layers, smaller, exchange, bubble, pacing.executor)
+
+
+def describe(layout: Layout) -> str:
+    extra = ", recompute" if layout.recompute else ""
+    extra += "".join(f", {name}={size}" for name, size in spread_of(layout).stage_mesh)
+    return f"{layout.replicas} x {list(layout.device_mapping or ())}, {layout.schedule}{extra}"
+
+
+def table_of(found: list[Fitting], refused: list[Refusal], slower: list[Candidate]) -> Table:
+    best = found[0].candidate
+
+    def row(candidate: Candidate, outcome: str) -> list[str]:
+        return [
+            describe(candidate.layout),
+            candidate.executor,
+            f"{candidate.seconds / best.seconds if best.seconds else 1:.2f}x",
+            outcome,
+        ]
+
+    def why_slower(candidate: Candidate) -> str:
+        reasons = {
+            "no faster, and less simple": candidate.seconds == best.seconds,
+            f"uses {(used := devices_used(candidate.layout))} device(s)": used < devices_used(best.layout),
+            "repeats forward passes": candidate.layout.recompute and not best.layout.recompute,
+            f"idles {candidate.bubble:.0%} of the time": candidate.bubble > best.bubble + 0.005,
+            "exchanges more": candidate.exchange_seconds > best.exchange_seconds,
+        }
+        return "; ".join(reason for reason, holds in reasons.items() if holds) or "more work on a device"
+
+    rows = []
+    for candidate, need, _, seconds in found:
+        outcome = [f"chosen: {in_bytes(need)} on the fullest device"] * (candidate is best)
+        rows.append(
+            row(candidate, "; ".join(outcome if seconds is None else [*outcome, f"measured {in_seconds(seconds)}"]))
+        )
+    for candidate, size, exact in refused[:_RUNNERS_UP]:
+        rows.append(row(candidate, f"over budget: needs {'' if exact else 'at least '}{in_bytes(size)}"))
+    rows += [row(candidate, why_slower(candidate)) for candidate in slower[:_RUNNERS_UP]]
+    header = ["replicas x mapping, schedule", "executor", "predicted time", "outcome"]
+    return Table("Layouts considered", header, rows, left=[header[0], header[1], header[3]])

@@ -1,0 +1,1 @@
+"""Measures an update, and says what would make it quicker."""
