@@ -54,6 +54,12 @@ def _budget(text: str) -> float | str:
     return float(text) if text[:1].isdigit() else text
 
 
+def _profile_file(text: str) -> Path:
+    if (path := Path(text)).suffix.lower() not in (".json", ".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"must end in .json, .png, .svg or .pdf; got {text}")
+    return path
+
+
 def make_parser(
     name: str, summary: str | None, micro_batches: int | None, epochs: int | None = None
 ) -> argparse.ArgumentParser:
@@ -65,6 +71,14 @@ def make_parser(
     add("--updates", type=at_least(1), metavar="N", help="train for exactly N updates")
     add("--micro-batches", type=at_least(1), default=micro_batches, metavar="N", help="per update, over all replicas")
     add("--plan", action="store_true", help="print stages, memory and timeline instead of training")
+    add(
+        "--profile",
+        nargs="?",
+        const=True,
+        type=_profile_file,
+        metavar="FILE",
+        help="measure an update, and save it as a Chrome trace (.json) or a picture; it trains too only with --updates",
+    )
     add("--json", type=Path, metavar="FILE", help="write losses, seconds_per_update, peak_bytes and more")
     if epochs is not None:
         parser.add_argument("--epochs", type=at_least(1), help=f"default: {epochs}")
@@ -124,15 +138,32 @@ def figures(plan: ipujax.Plan, history: ipujax.History | None = None, /, **more:
 
 
 def show_plan(args: argparse.Namespace, plan: ipujax.Plan) -> dict[str, object]:
-    refuse_with(args, "--plan", "updates", "epochs", "checkpoint_dir")
+    refuse_with(args, "--plan", "updates", "epochs", "checkpoint_dir", "profile")
     print(plan)
     return figures(plan)
 
 
+def show_profile(args: argparse.Namespace, trainer: ipujax.Trainer, batch: object, *unused: str) -> dict[str, object]:
+    """The run's results, or none if it is to go on and train. Only training uses the `unused` options."""
+    trains = bool(args.updates or getattr(args, "epochs", None))
+    if not trains:
+        refuse_with(args, "--profile and no --updates", "checkpoint_dir", *unused)
+    print(profile := trainer.profile(batch))
+    if isinstance(args.profile, Path):
+        profile.save(args.profile)
+        print(f"Saved the profile as {args.profile}.")
+    if trains:
+        return {}
+    return figures(trainer.plan(batch), seconds_per_update=profile.seconds, stage_seconds=profile.stage_seconds)
+
+
 def run(parser: argparse.ArgumentParser, main: Callable[[argparse.Namespace], dict[str, object]]) -> None:
     args = parser.parse_args()
-    if args.json is not None and (args.json.is_dir() or not args.json.parent.is_dir()):
-        parser.error(f"--json needs a file in a folder that exists, not {args.json}")
+    for option, path in (("--json", args.json), ("--profile", args.profile)):
+        if isinstance(path, Path) and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"{option} needs a file in a folder that exists, not {path}")
+    if args.json is not None and isinstance(args.profile, Path) and args.json.resolve() == args.profile.resolve():
+        parser.error("--json and --profile name the same file. Give each its own.")
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(pooch.os_cache("ipujax") / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 import ipujax
-from experiments._common import LOCK_STEP, at_least, choose_layout, figures, make_parser, run, show_plan
+from experiments._common import LOCK_STEP, at_least, choose_layout, figures, make_parser, run, show_plan, show_profile
 
 parser = make_parser("ema_regression", __doc__, micro_batches=16)
 for _name, _default in (("batch_size", 4), ("input_dim", 512), ("output_dim", 512)):
@@ -45,6 +45,10 @@ def main(args: argparse.Namespace) -> dict[str, object]:
     plan = trainer.plan(jax.ShapeDtypeStruct(shape, np.float32))
     if args.plan:
         return show_plan(args, plan)
+    if args.profile and (
+        results := show_profile(args, trainer, np.random.default_rng(args.seed).random(shape, np.float32))
+    ):
+        return results
 
     random = np.random.default_rng(args.seed)
     losses, seconds = [], []

@@ -10,7 +10,17 @@ import optax
 from flax import nnx
 
 import ipujax
-from experiments._common import LOCK_STEP, at_least, choose_layout, duration, figures, make_parser, run, show_plan
+from experiments._common import (
+    LOCK_STEP,
+    at_least,
+    choose_layout,
+    duration,
+    figures,
+    make_parser,
+    run,
+    show_plan,
+    show_profile,
+)
 
 parser = make_parser("fashion_cnn", __doc__, micro_batches=1, epochs=5)
 parser.add_argument("precision", choices=["mixed", "float32"], help="mixed has float16 activations")
@@ -56,6 +66,8 @@ def main(args: argparse.Namespace) -> dict[str, object]:
         return show_plan(args, trainer.plan(shapes))
     train, test = ipujax.data.fashion_mnist(args.data)
     batches = ipujax.data.Batches(train, rows, shuffle=True, seed=args.seed, repeat=True)
+    if args.profile and (results := show_profile(args, trainer, next(batches.epoch(0)))):
+        return results
     per_epoch = max(len(train[1]) // rows, 1)
     history = trainer.fit(batches, updates_per_epoch=per_epoch, **duration(args, per_epoch))
     scores = trainer.evaluate(ipujax.data.Batches(test, 250))

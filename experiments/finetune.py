@@ -16,7 +16,17 @@ import optax
 from flax import nnx
 
 import ipujax
-from experiments._common import at_least, choose_layout, duration, figures, make_parser, refuse_with, run, show_plan
+from experiments._common import (
+    at_least,
+    choose_layout,
+    duration,
+    figures,
+    make_parser,
+    refuse_with,
+    run,
+    show_plan,
+    show_profile,
+)
 from experiments._hugging_face import CONFIG, fetch, read_end_ids, read_json, read_tokenizer
 from experiments._llama import Cache, Llama, empty_cache
 from experiments._llama_config import LlamaConfig, parse_config
@@ -206,11 +216,14 @@ def finetune(
     trainer.load(weights)
     if args.lora:
         trainer.load(new_adapters(config, args.lora, args.seed))
+    batches = Batches(rows, batch_size, shuffle=True, seed=args.seed, repeat=True)
+    if args.profile and (results := show_profile(args, trainer, next(batches.epoch(0)), "out", "prompt")):
+        return results
     before = perplexity(trainer, held_out)  # the base model's, since only `fit` resumes
     print(f"Held-out perplexity before: {before:.3f}")
     args.updates = args.updates or UPDATES
     history = trainer.fit(
-        Batches(rows, batch_size, shuffle=True, seed=args.seed, repeat=True),
+        batches,
         updates_per_epoch=UPDATES_PER_EPOCH,
         checkpoint_dir=args.checkpoint_dir,
         checkpoint_frozen=args.checkpoint_dir is None,

@@ -1,8 +1,8 @@
 """Shows that replicas, accumulation, stages and loss scaling leave one AdamW step unchanged.
 
 Two weights of 1 map inputs of 1 towards targets of 2. It prints the mean squared error, and the first weight
-after one update, for 21 cases. With --updates, --micro-batches, --plan or a layout option, it runs only the
-first two-stage case, so changed. Nothing in it is random.
+after one update, for 21 cases. With --updates, --micro-batches, --plan, --profile or a layout option, it runs
+only the first two-stage case, so changed. Nothing in it is random.
 """
 
 import argparse
@@ -15,7 +15,16 @@ import numpy as np
 import optax
 
 import ipujax
-from experiments._common import LAYOUT_OPTIONS, LOCK_STEP, choose_layout, figures, make_parser, run, show_plan
+from experiments._common import (
+    LAYOUT_OPTIONS,
+    LOCK_STEP,
+    choose_layout,
+    figures,
+    make_parser,
+    run,
+    show_plan,
+    show_profile,
+)
 
 parser = make_parser("gradient_normalisation", __doc__, micro_batches=None)
 
@@ -65,6 +74,8 @@ def run_one(args: argparse.Namespace) -> dict[str, object]:
     batch = make_batch(micro_batches * max(case.rows // micro_batches, 1))
     if args.plan:
         return show_plan(args, trainer.plan(batch))
+    if args.profile and (results := show_profile(args, trainer, batch)):
+        return results
     print(trainer.plan(batch).stages)
     history = trainer.fit([batch], updates_per_epoch=args.updates or 1)
     print(f"First weight after {trainer.updates} update(s): {first_weight(trainer):.7f}")
@@ -74,7 +85,8 @@ def run_one(args: argparse.Namespace) -> dict[str, object]:
 
 
 def main(args: argparse.Namespace) -> dict[str, object]:
-    if args.plan or any(getattr(args, name) is not None for name in (*LAYOUT_OPTIONS, "updates", "micro_batches")):
+    changes = (*LAYOUT_OPTIONS, "updates", "micro_batches", "profile")
+    if args.plan or any(getattr(args, name) is not None for name in changes):
         return run_one(args)
     ipujax.configure(ipus=4)
     print("rows  replicas  micro-batches per replica  loss scale  two stages  mean squared error     weight")

@@ -12,7 +12,17 @@ import optax
 from flax import nnx
 
 import ipujax
-from experiments._common import LOCK_STEP, choose_layout, duration, figures, make_parser, refuse_with, run, show_plan
+from experiments._common import (
+    LOCK_STEP,
+    choose_layout,
+    duration,
+    figures,
+    make_parser,
+    refuse_with,
+    run,
+    show_plan,
+    show_profile,
+)
 from ipujax.data import Batches, Vocabulary
 
 WORDS, TOKENS, ROWS, UPDATES_PER_EPOCH, UPDATES_PER_EXECUTION = 20_000, 80, 32, 48, 24
@@ -44,7 +54,7 @@ def make_trainer(args: argparse.Namespace) -> ipujax.Trainer:
 
 
 def predict(args: argparse.Namespace, trainer: ipujax.Trainer) -> dict[str, object]:
-    refuse_with(args, "--predict", "updates", "epochs", "plan", "text_column", "label_column", "data")
+    refuse_with(args, "--predict", "updates", "epochs", "plan", "profile", "text_column", "label_column", "data")
     if args.checkpoint_dir is None:
         raise ValueError("--predict needs a trained model: give the --checkpoint-dir that training saved to.")
     trainer.restore(args.checkpoint_dir, weights_only=True)
@@ -80,8 +90,11 @@ def main(args: argparse.Namespace) -> dict[str, object]:
     vocabulary = Vocabulary.build(train.texts, WORDS)
     callbacks = [] if args.checkpoint_dir is None else [KeepVocabulary(vocabulary, args.checkpoint_dir)]
     print(f"{len(train.texts):,} reviews for training, {len(test.texts):,} held out")
+    batches = Batches((vocabulary.encode(train.texts, TOKENS), train.labels), rows, repeat=True)
+    if args.profile and (results := show_profile(args, trainer, next(batches.epoch(0)))):
+        return results
     history = trainer.fit(
-        Batches((vocabulary.encode(train.texts, TOKENS), train.labels), rows, repeat=True),
+        batches,
         updates_per_epoch=UPDATES_PER_EPOCH,
         updates_per_execution=UPDATES_PER_EXECUTION,
         checkpoint_dir=args.checkpoint_dir,

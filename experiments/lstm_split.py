@@ -14,7 +14,17 @@ import optax
 from flax import nnx
 
 import ipujax
-from experiments._common import at_least, choose_layout, duration, figures, make_parser, refuse_with, run, show_plan
+from experiments._common import (
+    at_least,
+    choose_layout,
+    duration,
+    figures,
+    make_parser,
+    refuse_with,
+    run,
+    show_plan,
+    show_profile,
+)
 
 ROWS, FEATURES, MIB = 16, 512, 2**20
 LAYOUT = ipujax.Layout(schedule="sequential", device_mapping=[0, 0], executor="spmd")
@@ -116,6 +126,10 @@ def main(args: argparse.Namespace) -> dict[str, object]:
         for count, steps in longest.items():
             print(f"Longest sequence that fits {bounded.budget} with {count} checkpoints: {steps} steps")
         return results | {"longest_sequence": longest}
+    if args.profile:
+        trainer, batch = make_trainer(args, layout, args.checkpoints), make_batch(args, args.seq_len)
+        if results := show_profile(args, trainer, batch, "sweep"):
+            return results
 
     results = measure(args, layout, args.checkpoints, **duration(args, updates_per_epoch=1))
     others = [count for count in ((0, 1, 3, 7, 15, 31, 63) if args.sweep else (0,)) if count < args.seq_len]

@@ -13,7 +13,7 @@ import optax
 from flax import nnx
 
 import ipujax
-from experiments._common import at_least, choose_layout, figures, make_parser, refuse_with, run, show_plan
+from experiments._common import at_least, choose_layout, figures, make_parser, refuse_with, run, show_plan, show_profile
 from experiments._texts import DATA_HELP, read_texts
 
 WORDS, ROWS, UPDATES = 2000, 4, 100
@@ -68,6 +68,8 @@ def main(args: argparse.Namespace) -> dict[str, object]:
     if ids is None:
         return show_plan(args, trainer.plan(shape))
     batches = ipujax.data.Batches(ids, shape.shape[0], shuffle=True, seed=args.seed, repeat=True)
+    if args.profile and (results := show_profile(args, trainer, next(batches.epoch(0)))):
+        return results
     history = trainer.fit(batches, updates_per_epoch=args.updates or UPDATES)
     losses = history.per_update["loss"]
     print(f"Loss per token: {losses[0]:.3f} at first, {losses[-1]:.3f} at last")

@@ -59,7 +59,7 @@ def traffic(equations: Iterable[JaxprEqn]) -> float:
 
 
 def _total(equations: Iterable[JaxprEqn], amount: Callable[[JaxprEqn], float]) -> float:
-    """A scan counts every step, a kernel every cell of its grid, a `cond` its dearest branch, and a `while` one round."""
+    """A scan counts every step, a kernel its whole grid, a `cond` its dearest branch, and a `while` one round."""
     total = 0.0
     for equation in equations:
         name, parameters = equation.primitive.name, equation.params

@@ -53,9 +53,9 @@ class Search:
             )
         smallest, need, exact = min(self._refused, key=lambda refusal: (not refusal.exact, refusal.need))
         raise ValueError(
-            f"No layout on {self._devices} device(s) fits the budget of {in_bytes(budget_bytes(base) or 0)}. The nearest "
-            f"({describe(smallest.layout)}) needs {'' if exact else 'at least '}{in_bytes(need)}. Use more devices, "
-            "smaller micro-batches, checkpoints in the model, or Layout(offload=('optimizer',))."
+            f"No layout on {self._devices} device(s) fits the budget of {in_bytes(budget_bytes(base) or 0)}. The "
+            f"nearest ({describe(smallest.layout)}) needs {'' if exact else 'at least '}{in_bytes(need)}. Use more "
+            "devices, smaller micro-batches, checkpoints in the model, or Layout(offload=('optimizer',))."
         )
 
     def _those_that_fit(self, base: Layout) -> Iterator[Fitting]:

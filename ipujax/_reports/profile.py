@@ -106,9 +106,10 @@ class _Chart(Picture):
         scale = sum(measured.stage_seconds) / (sum(span.end - span.start for span in spans) or 1)
         self.predicted = [bar._replace(start=bar.start * scale, end=bar.end * scale) for bar in bars.bars_of(spans)]
         self._length = max(measured.seconds, timeline.time * scale)
+        expected = f"{in_seconds(timeline.time * scale)}, bubble {timeline.bubble:.0%}"
         self._panels = {
             f"Measured: {in_seconds(measured.seconds)}, idle {measured.idle_share:.0%}": measured.bars,
-            f"Predicted, scaled to the same work: {in_seconds(timeline.time * scale)}, bubble {timeline.bubble:.0%}": self.predicted,
+            f"Predicted, scaled to the same work: {expected}": self.predicted,
         }
 
     def _title(self) -> str:
