@@ -175,3 +175,55 @@ def test_names_stay_plain_text_everywhere(tmp_path):
 def test_the_text_timeline_shows_every_task_in_place():
     lines = str(Layout(schedule="gpipe").timeline(stages=2, micro_batches=2)).splitlines()
     assert [line.split()[-1] for line in lines[2:4]] == ["F0-F1-.........B0----B1----", "...F0-F1-B0----B1----......"]
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["plain", "jit", "remat"])
+def test_an_array_that_the_loss_closes_over_is_counted(executor, wrap):
+    teacher = np.random.default_rng(0).normal(size=(1024, 1024)).astype("f4")
+    target, batch = wrap(lambda x: (x @ teacher)[:, :4]), np.ones((2, 1024))
+    layout = Layout(budget=2**20, executor=executor)
+    trainer = Trainer(Chain([1024, 4]), lambda m, x: mse(m, (x, target(x))), SGD, micro_batches=2, layout=layout)
+    memory = trainer.plan(batch).memory
+    assert (memory.per_device["constants"], memory.fits) == (teacher.nbytes, False)
+    assert teacher.nbytes < memory.peak_bytes < 2.1 * teacher.nbytes
+    with pytest.raises(ValueError, match=r"constants.*frozen"):
+        trainer.step(batch)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("split", [1, 2])
+def test_a_stages_activations_fit_in_what_its_device_holds(executor, split):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(*(layer for _ in range(16) for layer in (nnx.Linear(64, 64, rngs=rngs), jax.nn.gelu)))
+    trainer = Trainer(model, mse, SGD, micro_batches=2, layout=Layout(split=split, executor=executor))
+    plan = trainer.plan(pairs(1024, 64))
+    for stage, needs, uses in zip(plan.stages, plan.memory.per_stage, plan.memory._uses, strict=True):
+        assert 0 < stage.activation_bytes == needs["activations"] <= uses["stash"] + uses["scratch"]
+
+
+def test_the_largest_activation_is_listed_with_its_shape_layer_and_line():
+    memory = Trainer(Chain([4, 8, 300], [300, 2]), mse, SGD, micro_batches=2).plan(pairs(6, out=2)).memory
+    first = str(memory).partition("Largest activations\n")[2].splitlines()[2]
+    assert re.search(r"3.5 KiB +float32\[3, 300\] +0 +stages/0/1 +zoo\.py:\d+", first)
+
+
+@pytest.mark.parametrize(("schedule", "most"), [("gpipe", 8), ("1f1b", 2)])
+def test_the_memory_chart_shows_the_budget_and_a_hill_or_a_plateau(schedule, most):
+    layout = Layout(schedule=schedule, recompute=True, executor="mpmd", budget=20_000)
+    memory = Trainer(chain(3, 16), mse, SGD, micro_batches=8, layout=layout).plan(pairs(128, 16)).memory
+    bars, course = memory.figure().axes
+    assert (bars.get_xlabel(), course.get_ylabel()) == ("KiB", "KiB")
+    assert bars.lines[0].get_xdata()[0] == 20_000 / 1024
+    widths = [sum(bar.get_width() for bar in own) * 1024 for own in zip(*bars.containers, strict=True)]
+    assert widths == pytest.approx(memory.device_peaks)
+    live = course.lines[1].get_ydata()  # each input of the middle stage is 1 KiB, and so is each gradient
+    assert (live[0], live[-1]) == (0, 0)
+    assert most <= max(live) <= most + 2
+
+
+def test_a_timeline_that_is_ideal_is_drawn_once():
+    panels = [
+        len(Layout(schedule="1f1b", executor=e).timeline(stages=4, micro_batches=8).figure().axes) for e in EXECUTORS
+    ]
+    assert panels == [2, 1]

@@ -1,4 +1,5 @@
-from itertools import combinations, pairwise
+from functools import partial
+from itertools import accumulate, combinations
 
 import jax
 import jax.numpy as jnp
@@ -7,11 +8,13 @@ import optax
 import pytest
 from flax import nnx
 from oracle import assert_close
-from zoo import Chain, chain, executor_of, mse, pairs
+from zoo import EXECUTORS, SCHEDULES, Chain, chain, executor_of, mse, pairs
 
 from experiments import transformer
 from ipujax import Layout, Trainer, models, nn
+from ipujax._planning.cost import Machine
 from ipujax._planning.stages import summarise_stages
+from ipujax._running.batch import as_batch
 
 SGD = optax.sgd(0.1)
 
@@ -26,12 +29,16 @@ def stages_of(model, loss_fn, batch, count=1, **layout):
 @pytest.mark.parametrize("seed", range(12))
 def test_split_n_equals_brute_force(seed):
     random = np.random.default_rng(seed)
-    widths, stages = random.integers(1, 30, random.integers(6, 10)).tolist(), int(random.integers(2, 5))
-    costs = [2 * a * b * (3 if i else 2) for i, (a, b) in enumerate(pairwise(widths))]  # the data needs no gradient
-    every = combinations(range(1, len(costs)), stages - 1)
-    best = min(max(sum(costs[i:j]) for i, j in pairwise([0, *cuts, len(costs)])) for cuts in every)
-    found = stages_of(nnx.eval_shape(lambda: Chain(widths)), mse, pairs(1, widths[0], out=widths[-1]), split=stages)
-    assert max(stage.flops for stage in found) == best
+    widths, stages = random.integers(1, 300, random.integers(6, 9)).tolist(), int(random.integers(2, 5))
+    layout = Layout(split=stages, schedule=SCHEDULES[seed % 6], executor=EXECUTORS[seed // 6])
+    model, batch = nnx.eval_shape(lambda: Chain(widths)), pairs(4 * 64, widths[0], out=widths[-1])
+    trainer = Trainer(model, mse, SGD, micro_batches=4, layout=layout)
+    found = [len(stage.layers) for stage in stages_of(model, mse, batch, 4, **vars(layout))]
+    planner = trainer._runner.computation.planner(as_batch(batch), 4, True, ())
+    time = partial(planner.chain(Machine.of("cpu")).time, pacing=planner.pacing(layout, stages))
+    best = min(map(time, combinations(range(1, len(widths) - 1), stages - 1)))
+    # With nothing to overlap, the cuts only balance the stages.
+    assert time(tuple(accumulate(found[:-1]))) <= best * (1.05 if layout.schedule == "sequential" else 1 + 1e-9)
 
 
 @pytest.mark.parametrize("split", [2, ["1"]])

@@ -1,0 +1,157 @@
+"""A profile finds where the time goes, and changes nothing."""
+
+import gzip
+import json
+import re
+import time
+from collections import Counter
+from itertools import pairwise
+
+import jax
+import numpy as np
+import optax
+import pytest
+from job import everything, make_trainer
+from oracle import assert_same
+from zoo import EXECUTORS, Scanned, chain, just_w, mse, pairs, scalar_trainer
+
+from ipujax import Layout, Trainer, stage
+
+NAP = 0.05
+SGD = optax.sgd(0.1)
+
+
+def napping(x):
+    """Slow in the forward pass, with no arithmetic that a cost model could see."""
+    zero = jax.ShapeDtypeStruct((), x.dtype)
+    return x + jax.pure_callback(lambda _: time.sleep(NAP) or np.float32(0), zero, jax.lax.stop_gradient(x))
+
+
+def slow_after(*layers, marked=False):
+    def loss_fn(weights, x):
+        for index, weight in enumerate(weights):
+            with stage(index if marked else 0):
+                x = napping(x @ weight) if index in layers else x @ weight
+        return x.sum()
+
+    return loss_fn
+
+
+def events_of(profile, folder, process=1):
+    profile.save(folder / "trace.json")
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    return [event for event in events if event["ph"] == "X" and event["pid"] == process]
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_a_stage_that_is_slow_without_a_matmul_is_found(executor):
+    weights = [np.ones(shape, "f4") for shape in ((64, 4), (4, 4), (4, 64))]
+    trainer = Trainer(weights, slow_after(1, marked=True), SGD, micro_batches=2, layout=Layout(executor=executor))
+    assert np.argmin([stage.flops for stage in trainer.plan(batch := np.ones((2, 64))).stages]) == 1
+    profile = trainer.profile(batch)
+    assert np.argmax(profile.stage_seconds) == 1
+    assert profile.seconds >= max(2 * NAP, *profile.stage_seconds)
+    assert re.match(r"The slowest stage is stage 1 .* idle for \d+% .* most likely to help", profile.finding)
+    assert ("measured alone" in " ".join(str(profile).split())) == (executor == "spmd")
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_the_advice_for_a_bad_cut_is_the_cut_that_halves_the_work(executor):
+    layout = Layout(split=("3",), schedule="gpipe", executor=executor)
+    trainer = Trainer([np.ones((4, 4), "f4")] * 4, slow_after(0, 1, 2), SGD, micro_batches=3, layout=layout)
+    assert re.search(r"help is split=\('[12]',\)", trainer.profile(np.ones((3, 4))).finding)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_profiling_changes_no_weight_count_or_random_state(executor):
+    profiled = make_trainer(layout=Layout(split=2, replicas=2, recompute=True, offload="ema", executor=executor))
+    plain = profiled.with_layout(profiled.layout)
+    for seed in range(2):
+        profiled.profile(pairs(8))
+        assert_same(*(trainer.step(pairs(8, seed=seed)) for trainer in (profiled, plain)))
+        assert_same(everything(profiled), everything(plain))
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_the_chrome_trace_has_every_task_once_and_in_order(executor, tmp_path):
+    layout = Layout(schedule="zero_bubble", device_mapping=(0, 1, 0), recompute=True, executor=executor)
+    profile = Trainer(chain(3), mse, SGD, micro_batches=3, layout=layout).profile(pairs(6))
+    events, passes = events_of(profile, tmp_path), ("forward", "backward", "weight gradient")
+    tasks = Counter((e["tid"], e["name"], e["args"]["micro_batch"]) for e in events if e["cat"] in passes)
+    assert set(tasks.values()) == {1}
+    assert set(tasks) <= {(s % 2, f"stage {s} {name}", m) for s in range(3) for name in passes for m in range(3)}
+    assert len(tasks) >= 24  # the first stage's backward pass has nothing to hand on, and may take no time
+    assert {"recomputation", "update", "host"} <= {event["cat"] for event in events}
+    for device in range(2):
+        spans = sorted((e["ts"], e["ts"] + e["dur"]) for e in events if e["tid"] == device)
+        assert all(end <= start for (_, end), (start, _) in pairwise([(0, 0), *spans, (profile.seconds * 1e6 + 1, 0)]))
+    for index, seconds in enumerate(profile.stage_seconds):
+        assert sum(e["dur"] for e in events if e["args"].get("stage") == index) == pytest.approx(seconds * 1e6, abs=1)
+    assert events_of(profile, tmp_path, process=2)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        Layout(),
+        Layout(split=("blocks/1",), executor="spmd"),
+        *(
+            pytest.param(layout, marks=pytest.mark.slow)
+            for layout in (
+                Layout(split=("blocks/1",), executor="mpmd", replicas=2, shard_optimizer_state=True),
+                Layout(split=2, stage_mesh={"model": 2}),
+                Layout(split=3, device_mapping=(0, 0, 0), schedule="sequential", executor="spmd"),
+            )
+        ),
+    ],
+    ids=repr,
+)
+def test_any_layout_is_profiled_printed_and_drawn(layout, tmp_path):
+    trainer = Trainer(Scanned(3, dropout=0.1), mse, optax.adam(0.1), micro_batches=2, layout=layout)
+    profile = trainer.profile(pairs(4))
+    assert len(profile.stage_seconds) == len(trainer.plan(pairs(4)).stages)
+    assert min(profile.stage_seconds) > 0
+    assert " ".join(str(profile).split()).endswith(profile.finding)
+    assert "<img" in profile._repr_html_()
+    profile.save(tmp_path / "profile.svg")
+    assert "time in ms" in (tmp_path / "profile.svg").read_text()
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_jaxs_own_traces_name_stages_and_passes(executor, tmp_path):
+    trainer = Trainer(chain(2), mse, SGD, micro_batches=2, layout=Layout(schedule="gpipe", executor=executor))
+    trainer.step(pairs(4))
+    with jax.profiler.trace(tmp_path):
+        jax.block_until_ready(trainer.step(pairs(4)))
+    (trace,) = tmp_path.rglob("*.trace.json.gz")
+    names = " ".join(event.get("name", "") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
+    assert all(f"stage_{s}_{name}" in names for s in range(2) for name in ("forward", "backward"))
+
+
+def test_what_cannot_be_profiled_says_why():
+    with pytest.raises(TypeError, match="shape"):
+        scalar_trainer(just_w).profile(jax.ShapeDtypeStruct((2,), "f4"))
+    with pytest.raises(ValueError, match="optimizer"):
+        Trainer(chain(1), mse).profile(pairs(2))
+    with pytest.raises(ValueError, match="budget"):
+        Trainer(chain(1, 64), mse, SGD, layout=Layout(budget=1000)).profile(pairs(2, 64))
+
+
+def test_autoplan_tells_its_progress_and_takes_the_quickest_that_it_timed(capsys, monkeypatch):
+    trainer, timed = Trainer(chain(2, marked=False), mse, SGD, micro_batches=2), []
+    monkeypatch.setattr("ipujax._trainer.agreed_seconds", lambda _, own, batch: timed.append(own) or 1 / len(timed))
+    layout = trainer.autoplan(pairs(4), devices=2, timed=3)
+    said = capsys.readouterr()
+    assert (said.err.count("Compiling"), said.err.count("Timing"), said.out.count("measured")) == (3, 3, 3)
+    assert re.search(r"chosen.*measured 333 ms", said.out)
+    assert (layout.replicas, tuple(layout.device_mapping)) == (len(timed[2].devices), timed[2].pacing.schedule.mapping)
+    with pytest.raises(TypeError, match="real batch"):
+        trainer.autoplan((jax.ShapeDtypeStruct((4, 4), "f4"),) * 2, timed=2)
+
+
+def test_timing_layouts_changes_nothing(capsys):
+    trainer = Trainer(chain(2, marked=False), mse, SGD, micro_batches=2, ema=0.5)
+    before = everything(trainer)
+    trainer.autoplan(pairs(4), devices=2, timed=2, show=False)
+    assert_same(everything(trainer), before)
+    assert capsys.readouterr() == ("", "")
