@@ -370,7 +370,7 @@ class Trainer:
 
         It runs a few updates on a copy of the state, so changes nothing, but needs room for that copy.
         """
-        return make_profile(self._runner, as_batch(batch))
+        return make_profile(self._runner, as_batch(batch, shapes_allowed=True))
 
     @outside_any_mesh
     def autoplan(

@@ -44,9 +44,8 @@ class Chain:
         """A local search from `start`, and from the most even cuts. It keeps `start` if no tasks ever overlap."""
         schedule, times = pacing.schedule, dict[Layers, float]()
         allowed = max(_MOST_SIMULATED_TASKS // sum(map(len, schedule.orders)), 2)
-        if not start or self.time(start, pacing) >= 0.999 * schedule.micro_batches * sum(
-            self.costs(start, pacing).values()
-        ):
+        alike = dict.fromkeys(schedule.phases, 1.0)
+        if not start or duration(pacing.as_run(alike)) >= schedule.micro_batches * len(alike):
             return self._unparted(start)
 
         def score(layers: Layers) -> float:

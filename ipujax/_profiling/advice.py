@@ -80,7 +80,9 @@ class _Adviser:
             yield Change(measured.share(Activity.UPDATE) * (1 - 1 / layout.replicas) / 2, "shard_optimizer_state=True")
         if pacing.executor == "mpmd" and not layout.stage_mesh:
             lock_step = self._paced(pacing_for("spmd", schedule, layout.recompute), "")
-            if (host := measured.share(Activity.HOST, Activity.TRANSFER)) > 0.2:
+            task_seconds = sum(measured.stage_seconds) / sum(map(len, schedule.orders))
+            is_short = task_seconds < 10 * self._machine.seconds_per_dispatch
+            if is_short and (host := measured.share(Activity.HOST, Activity.TRANSFER)) > 0.2:
                 yield Change(host + lock_step.gain, "executor='spmd', as the tasks are too short to hide the host")
         if measured.devices == 1:
             return

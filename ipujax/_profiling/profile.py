@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import jax
 
 from ipujax._executors.protocol import Executor
+from ipujax._layout import spread_of
 from ipujax._planning.cost import Machine
 from ipujax._planning.memory import require_fit
 from ipujax._planning.plan import predicted_costs
@@ -30,8 +31,8 @@ _ALONE = (
 
 
 def make_profile(runner: Runner, batch: Batch) -> Profile:
+    runner.require_runnable(batch, spread_of(runner.layout))
     executor, layout = runner.training_executor(batch), runner.layout
-    runner.store.require_values()
     require_fit(executor, layout)
     runner.state_for(executor)
     timed, predicted, pacing = time_update(runner.store, executor, batch), predicted_costs(executor), executor.pacing

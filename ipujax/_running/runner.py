@@ -127,7 +127,7 @@ class Runner:
         self.store.require_values()
         self._check_devices(available_devices(spread, 1)[0])
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in batch.leaves):
-            raise TypeError("Timing a layout takes a real batch, but this one has only shapes. Pass its arrays.")
+            raise TypeError("Timing an update takes a real batch, but this one has only shapes. Pass its arrays.")
 
     def _check_devices(self, first: jax.Device) -> None:
         if only_compiles(first):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
+from itertools import groupby
 from typing import NamedTuple
 
 
@@ -19,8 +20,11 @@ class Phase(NamedTuple):
 
 
 def label_of(phases: Sequence[Phase]) -> str:
-    """The name of one stage's passes in a profiler's trace, as in "stage_1_forward_backward"."""
-    return "_".join([f"stage_{phases[0].stage}", *(phase.kind.name.lower() for phase in phases)])
+    """The name of a job's passes in a profiler's trace, as in "stage_1_forward_backward"."""
+    by_stage = groupby(phases, lambda phase: phase.stage)
+    return "_".join(
+        "_".join([f"stage_{stage}", *(phase.kind.name.lower() for phase in own)]) for stage, own in by_stage
+    )
 
 
 class Task(NamedTuple):

@@ -187,7 +187,7 @@ def test_an_array_that_the_loss_closes_over_is_counted(executor, wrap):
     memory = trainer.plan(batch).memory
     assert (memory.per_device["constants"], memory.fits) == (teacher.nbytes, False)
     assert teacher.nbytes < memory.peak_bytes < 2.1 * teacher.nbytes
-    with pytest.raises(ValueError, match=r"constants.*frozen"):
+    with pytest.raises(ValueError, match=r"constants.*leave them out of trainable"):
         trainer.step(batch)
 
 

@@ -47,7 +47,8 @@ def events_of(profile, folder, process=1):
 def test_a_stage_that_is_slow_without_a_matmul_is_found(executor):
     weights = [np.ones(shape, "f4") for shape in ((64, 4), (4, 4), (4, 64))]
     trainer = Trainer(weights, slow_after(1, marked=True), SGD, micro_batches=2, layout=Layout(executor=executor))
-    assert np.argmin([stage.flops for stage in trainer.plan(batch := np.ones((2, 64))).stages]) == 1
+    batch = np.ones((2, 64))
+    assert np.argmin([stage.flops for stage in trainer.plan(batch).stages]) == 1
     profile = trainer.profile(batch)
     assert np.argmax(profile.stage_seconds) == 1
     assert profile.seconds >= max(2 * NAP, *profile.stage_seconds)
@@ -104,7 +105,6 @@ def test_the_chrome_trace_has_every_task_once_and_in_order(executor, tmp_path):
             )
         ),
     ],
-    ids=repr,
 )
 def test_any_layout_is_profiled_printed_and_drawn(layout, tmp_path):
     trainer = Trainer(Scanned(3, dropout=0.1), mse, optax.adam(0.1), micro_batches=2, layout=layout)

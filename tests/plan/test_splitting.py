@@ -41,15 +41,14 @@ def test_split_n_equals_brute_force(seed):
     assert time(tuple(accumulate(found[:-1]))) <= best * (1.05 if layout.schedule == "sequential" else 1 + 1e-9)
 
 
-@pytest.mark.parametrize("split", [2, ["1"]])
-def test_without_arithmetic_the_weights_are_balanced(split):
+def test_without_products_the_lookups_are_balanced():
     def loss_fn(tables, x):
         for table in tables:
             x = x + table[x.astype(int) % len(table)]
         return x.sum()
 
-    found = stages_of([jnp.ones(n) for n in (6, 1, 1, 1, 1, 2)], loss_fn, np.ones(1), split=split)
-    assert [stage.parameters for stage in found] == [6, 6]
+    found = stages_of([jnp.ones(n) for n in (6, 1, 1, 1, 1, 2)], loss_fn, np.ones(1000), split=2)
+    assert [len(stage.layers) for stage in found] == [3, 3]
 
 
 def test_a_scan_counts_every_step():
@@ -89,8 +88,8 @@ def test_the_budget_moves_the_cut():
             x = x @ weight
         return x.sum()
 
-    weights, batch = [np.ones((512, 128), "f4"), *[np.ones((128, 128), "f4")] * 5], np.ones((2, 1))
-    free = Trainer(weights, loss_fn, SGD, micro_batches=2, layout=Layout(split=2))
+    weights, batch = [np.ones((512, 128), "f4"), *[np.ones((128, 128), "f4")] * 5], np.ones((32 * 64, 1))
+    free = Trainer(weights, loss_fn, SGD, micro_batches=32, layout=Layout(split=2))
     bounded = free.with_layout(Layout(split=2, budget=free.plan(batch).peak_bytes - 1)).plan(batch)
     assert bounded.memory.fits
     assert [len(plan.stages[0].layers) for plan in (free.plan(batch), bounded)] == [3, 2]

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 from ipujax._executors.accumulation import Accumulation, mean_of_replicas
 from ipujax._executors.homes import REPLICA, STAGE
 from ipujax._executors.records import Record
+from ipujax._executors.spmd.events import announce
 from ipujax._executors.spmd.frozen import buffer_spec, pack_frozen
 from ipujax._executors.spmd.links import Links, Waiting
 from ipujax._executors.spmd.packing import Packing
@@ -90,7 +91,7 @@ class Pipeline:
         shares = [share.spec for share in self.weights.shares[: len(state.weights)]]
         parts = self.traced.banding.state.cut(variables)
         results, running, gradients = jax.shard_map(
-            self._on_device,
+            partial(self._on_device, mesh.devices.flat[0].platform),
             mesh=mesh,
             in_specs=(shares, buffer_spec(self.frozen), P(), BATCH_SPEC, BATCH_SPEC, P()),
             out_specs=Collected(P(), P(), shares if self.traced.training else []),  # type: ignore[arg-type]
@@ -115,6 +116,7 @@ class Pipeline:
 
     def _on_device(
         self,
+        platform: str,
         shares: Arrays,
         frozen: Arrays,
         variables: Arrays,
@@ -138,7 +140,13 @@ class Pipeline:
             return loss_scale if role is Role.LOSS_SCALE else carry.running.get(position, variables[position])
 
         kinds, table = self._job_table()
-        branches = [partial(self._run_job, phases, fetch) for phases in kinds]
+        is_named = platform == "cpu" and len(table) > 1  # a single tick gains from knowing its micro-batch
+
+        def run_job(phases: tuple[Phase, ...], carry: Carry, micro_batch: jax.Array) -> Carry:
+            micro_batch = announce(label_of(phases), micro_batch) if phases and is_named else micro_batch
+            return self._run_job(phases, fetch, carry, micro_batch)
+
+        branches = [partial(run_job, phases) for phases in kinds]
 
         def lane(carry: Carry, job: jax.Array) -> tuple[Carry, None]:
             kind, micro_batch = job
