@@ -22,6 +22,8 @@ from experiments._common import (
     show_profile,
 )
 
+UPDATES_PER_EXECUTION = 25
+
 parser = make_parser("fashion_cnn", __doc__, micro_batches=1, epochs=5)
 parser.add_argument("precision", choices=["mixed", "float32"], help="mixed has float16 activations")
 parser.add_argument("--batch-size", type=at_least(1), default=32, help="rows in a micro-batch; default: %(default)s")
@@ -69,7 +71,9 @@ def main(args: argparse.Namespace) -> dict[str, object]:
     if args.profile and (results := show_profile(args, trainer, next(batches.epoch(0)))):
         return results
     per_epoch = max(len(train[1]) // rows, 1)
-    history = trainer.fit(batches, updates_per_epoch=per_epoch, **duration(args, per_epoch))
+    history = trainer.fit(
+        batches, updates_per_epoch=per_epoch, updates_per_execution=UPDATES_PER_EXECUTION, **duration(args, per_epoch)
+    )
     scores = trainer.evaluate(ipujax.data.Batches(test, 250))
     print(f"Test loss {scores['loss']:.4f}, test accuracy {scores['accuracy']:.2%}")
     return figures(trainer.plan(shapes), history, accuracy=scores["accuracy"], epoch_losses=history["loss"])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from zoo import run_python
 
-from experiments import ema_regression, lstm_split, transformer
+from experiments import _common, ema_regression, lstm_split, transformer
 
 slow = pytest.mark.slow
 
@@ -42,6 +42,42 @@ def test_lstm_split_with_uneven_slices(tmp_path):
     assert len(results["losses"]) == 3
     assert none["losses"][0] == pytest.approx(two["losses"][0], rel=1e-5)
     assert results["peak_bytes"] > results["seconds_per_update"] > 0
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("lstm_split", ["--seq-len", 8]),
+        ("imdb", ["--data", "reviews.csv", "--micro-batches", 1]),
+        ("fashion_cnn", ["mixed"]),
+        ("gradient_normalisation", []),
+        ("ema_regression", ["--updates", 2]),
+        ("transformer", ["--data", "reviews.csv", "--layers", 1, "--seq-len", 4, "--split", 2, "--executor", "mpmd"]),
+    ],
+)
+def test_every_experiment_profiles_and_trains_only_if_asked(name, options, tmp_path, reviews, real_images):
+    out, results = run(tmp_path, name, *options, "--profile", "trace.json")
+    assert "The slowest stage is" in out
+    assert len(results["losses"]) == (2 if "--updates" in options else 0)
+    assert "stage 0 forward" in (tmp_path / "trace.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--profile", "--plan"], "--profile has no effect with --plan"),
+        (["--profile", "trace.txt"], "must end in .json"),
+        (["--profile", "nowhere/trace.json"], "a folder that exists"),
+        (["--profile", "a.json", "--json", "a.json"], "the same file"),
+    ],
+)
+def test_a_profile_that_could_not_be_kept_is_refused(options, message, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["ema_regression", *options])
+    monkeypatch.setattr("jax.config.update", lambda *_: None)
+    with pytest.raises(SystemExit) as error:
+        _common.run(ema_regression.parser, ema_regression.main)
+    assert message in capsys.readouterr().err + str(error.value)
 
 
 @slow

@@ -262,6 +262,7 @@ def test_the_common_options(tied, options, capsys):
     narrow = main(*common, "--updates", 3, "--compute", "bfloat16")
     assert narrow["losses"] == pytest.approx(alone["losses"], rel=0.02)
     assert narrow["losses"] != alone["losses"]
+    assert len(main(*common, "--split", 2, "--profile")["stage_seconds"]) == 2
 
 
 @slow

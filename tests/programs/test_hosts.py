@@ -157,6 +157,7 @@ trainer.fit([zoo.pairs(8)], checkpoint_dir=sys.argv[1])
 trainer = ipujax.Trainer(make, zoo.mse, optimizer, micro_batches=2, layout=layout)
 trainer.fit([zoo.pairs(8)], epochs=2, checkpoint_dir=sys.argv[1])
 loop = oracle.PlainLoop(make(), zoo.mse, optimizer, 2)
+assert min(trainer.profile(zoo.pairs(8)).stage_seconds) > 0
 for _ in range(2):
     loop.step(zoo.pairs(8))
 oracle.assert_close((trainer.model, trainer.optimizer_state), (loop.model, loop.state))
