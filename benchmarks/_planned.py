@@ -1,4 +1,4 @@
-"""Three of the experiments' models, each with a batch and with ten layouts for two devices that were written by hand."""
+"""Three of the experiments' models, each with a batch and ten layouts by hand for two devices."""
 
 import argparse
 from collections.abc import Callable

@@ -2,12 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 
 
-def median_seconds(steps: dict[str, Callable[[], object]], rounds: int, calls: int) -> dict[str, float]:
+def median_seconds(steps: Mapping[str, Callable[[], object]], rounds: int, calls: int) -> dict[str, float]:
     """Each step's median time for one call, after a first call that compiles."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     for step in steps.values():

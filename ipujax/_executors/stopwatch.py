@@ -17,6 +17,7 @@ Work = Job | Task | None
 class Lap(NamedTuple):
     device: int
     work: Work
+    unblocked: float  # when the host had last finished waiting for some device
     handed: float
     finished: float
 
@@ -27,7 +28,8 @@ class Stopwatch:
     def __init__(self) -> None:
         self._start = time.perf_counter()
         self._waiters = defaultdict[tuple[int, bool], ThreadPoolExecutor](lambda: ThreadPoolExecutor(1))
-        self._laps: list[tuple[int, Work, float, Future[float]]] = []
+        self._laps: list[tuple[int, Work, float, float, Future[float]]] = []
+        self._unblocked = 0.0
 
     def now(self) -> float:
         return time.perf_counter() - self._start
@@ -35,13 +37,18 @@ class Stopwatch:
     def watch(self, device: int, work: Work, handed: float, results: chex.ArrayTree) -> None:
         """A thread waits for each device's programs, and another for its messages."""
         waiter = self._waiters[device, isinstance(work, Task)]
-        self._laps.append((device, work, handed, waiter.submit(self._when_ready, results)))
+        self._laps.append((device, work, self._unblocked, handed, waiter.submit(self._when_ready, results)))
+
+    def wait_for(self, finished: jax.Array) -> None:
+        """Blocks the host. The work that it hands out late for that reason waits for a device, and not for it."""
+        if not finished.is_ready():  # type: ignore[attr-defined]
+            self._unblocked = self._when_ready(finished)
 
     def stop(self) -> list[Lap]:
         """In the order in which they were handed out."""
         for waiter in self._waiters.values():
             waiter.shutdown()
-        return [Lap(device, work, handed, finished.result()) for device, work, handed, finished in self._laps]
+        return [Lap(*lap[:-1], lap[-1].result()) for lap in self._laps]
 
     def _when_ready(self, results: chex.ArrayTree) -> float:
         jax.block_until_ready(results)

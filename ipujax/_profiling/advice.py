@@ -54,7 +54,8 @@ def finding(
     cores = os.cpu_count() or 1
     if executor.devices.flat[0].platform == "cpu" and executor.devices.size > cores:
         sentences.append(
-            f"Its {executor.devices.size} devices share {cores} cores, so waiting costs less than it seems."
+            f"Its {executor.devices.size} devices share {cores} cores, so "
+            "work takes longer beside other work, and waiting costs less than it seems."
         )
     return " ".join(sentences)
 

@@ -14,15 +14,16 @@ def observed_bars(timed: TimedUpdate, schedule: Schedule, predicted: Costs) -> l
     ends = {task: lap.finished for lap in timed.laps if isinstance(lap.work, Job) for task in lap.work.tasks}
     messages = {lap.work: lap for lap in timed.laps if isinstance(lap.work, Task)}
     bars, free = [], defaultdict[int, float](float)
-    for device, work, handed, finished in (lap for lap in timed.laps if not isinstance(lap.work, Task)):
+    for device, work, unblocked, handed, finished in (lap for lap in timed.laps if not isinstance(lap.work, Task)):
         steps: list[tuple[Activity | None, float]] = []
         if isinstance(work, Job):
             first = work.tasks[0]
             steps.append((None, max((ends[need] for need in prerequisites(first, schedule.stages)), default=0)))
-            if first in messages:
-                steps += [(Activity.HOST, messages[first].handed), (Activity.TRANSFER, messages[first].finished)]
+            if message := messages.get(first):
+                steps += [(None, message.unblocked), (Activity.HOST, message.handed)]
+                steps.append((Activity.TRANSFER, message.finished))
         now, end = free[device], max(finished, free[device])
-        for activity, until in [*steps, (Activity.HOST, handed)]:
+        for activity, until in [*steps, (None, unblocked), (Activity.HOST, handed)]:
             start, now = now, min(max(now, until), end)
             bars += [] if activity is None else [Bar(device, start, now, activity)]
         bars += (

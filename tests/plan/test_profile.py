@@ -16,6 +16,11 @@ from oracle import assert_same
 from zoo import EXECUTORS, Scanned, chain, just_w, mse, pairs, scalar_trainer
 
 from ipujax import Layout, Trainer, stage
+from ipujax._executors.stopwatch import Lap
+from ipujax._profiling.observed import observed_bars
+from ipujax._profiling.updates import TimedUpdate
+from ipujax.schedules._lookup import make_schedule
+from ipujax.schedules._tasks import Job
 
 NAP = 0.05
 SGD = optax.sgd(0.1)
@@ -61,6 +66,15 @@ def test_the_advice_for_a_bad_cut_is_the_cut_that_halves_the_work(executor):
     layout = Layout(split=("3",), schedule="gpipe", executor=executor)
     trainer = Trainer([np.ones((4, 4), "f4")] * 4, slow_after(0, 1, 2), SGD, micro_batches=3, layout=layout)
     assert re.search(r"help is split=\('[12]',\)", trainer.profile(np.ones((3, 4))).finding)
+
+
+def test_a_host_that_waits_for_a_device_is_not_blamed():
+    schedule = make_schedule("gpipe", (0,), 1)
+    forward, backward = (Job((task.phase,), 0) for task in schedule.orders[0])
+    laps = [Lap(0, forward, unblocked=0, handed=1, finished=3), Lap(0, backward, unblocked=7, handed=8, finished=9)]
+    bars = observed_bars(TimedUpdate(9, laps), schedule, dict.fromkeys(schedule.phases, 1))
+    drawn = [(bar.activity, bar.start, bar.end) for bar in bars]
+    assert drawn == [("host", 0, 1), ("forward", 1, 3), ("host", 7, 8), ("backward", 8, 9)]
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)

@@ -144,13 +144,19 @@ class Columns:
         unfinished = self._unfinished[device]
         unfinished.append(finished)
         while len(unfinished) >= IN_FLIGHT:
-            unfinished.popleft().block_until_ready()
+            self._wait_for(unfinished.popleft())
 
     def finish(self) -> None:
         """Waits for all the work. It raises what work raised."""
         for unfinished in self._unfinished:
             while unfinished:
-                unfinished.popleft().block_until_ready()
+                self._wait_for(unfinished.popleft())
+
+    def _wait_for(self, finished: jax.Array) -> None:
+        if self.stopwatch is None:
+            finished.block_until_ready()
+        else:
+            self.stopwatch.wait_for(finished)
 
     def abandon(self) -> None:
         """After an error: waits for the rest of the work, which mostly repeats that error."""

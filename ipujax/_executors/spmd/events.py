@@ -32,5 +32,6 @@ def _lower(_: mlir.LoweringRuleContext, pair: ir.Value) -> list[ir.Value]:
     element = ir.RankedTensorType.get([], ir.RankedTensorType(pair.type).element_type)
     comparator = sort.comparator.blocks.append(element, element)
     with ir.InsertionPoint(comparator):
-        stablehlo.return_([stablehlo.compare(*comparator.arguments, stablehlo.ComparisonDirectionAttr.get("LT"))])
+        first, second = comparator.arguments
+        stablehlo.return_([stablehlo.compare(first, second, stablehlo.ComparisonDirectionAttr.get("LT"))])
     return list(sort.results)
