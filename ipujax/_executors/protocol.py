@@ -15,7 +15,7 @@ from ipujax._state.store import Storage
 from ipujax._state.train_state import TrainState
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._simulation import Costs, Span
-from ipujax.schedules._tasks import Phase
+from ipujax.schedules._tasks import Link, Phase
 
 Rows = Sequence[np.ndarray | jax.Array]  # the leaves of one batch
 State = TrainState[jax.Array]
@@ -131,6 +131,9 @@ class Executor(Protocol):
         """Each device's bytes by use. It compiles nothing, and is a lower bound on the total."""
 
     def waiting_bytes(self, stage: int) -> WaitingBytes: ...
+
+    def link_bytes(self) -> dict[Link, int]:
+        """What one micro-batch leaves on one device between two jobs."""
 
     def compiled_memory(self, updates: int = 1) -> list[CompiledMemory]:
         """For each device of a replica."""

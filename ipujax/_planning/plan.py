@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from ipujax._executors.protocol import Executor
-from ipujax._graph.equations import bytes_of, shape_of
 from ipujax._layout import Layout
 from ipujax._planning.activations import largest_activations
 from ipujax._planning.cost import Machine
@@ -19,13 +18,8 @@ from ipujax.schedules._simulation import Costs
 def make_plan(executor: Executor, layout: Layout) -> Plan:
     program, pacing = executor.program, executor.pacing
     timeline = Timeline(pacing, predicted_costs(executor), PREDICTED_UNIT)
-    waiting = {
-        link: bytes_of(map(shape_of, atoms))
-        for code in program.phases.values()
-        for link, atoms in code.stores.items()
-        if not set(link) <= set(pacing.fused)
-    }
-    memory = measure_memory(executor, layout, details=Details(timeline, waiting, largest_activations(program)))
+    details = Details(timeline, executor.link_bytes(), largest_activations(program), bool(layout.stage_mesh))
+    memory = measure_memory(executor, layout, details=details)
     summaries = [
         replace(stage, activation_bytes=needs["activations"])
         for stage, needs in zip(summarise_stages(program, pacing.schedule.mapping), memory.per_stage, strict=True)

@@ -68,7 +68,10 @@ class Search:
         while self._queue:
             candidate = heapq.heappop(self._queue)
             layout = candidate.layout
-            if alike[shape := (layout.replicas, devices_used(layout))] >= _MOST_TIMED_ALIKE:
+            # Recomputation is only worth timing where nothing fits without it.
+            if alike[shape := (layout.replicas, devices_used(layout))] >= (
+                1 if layout.recompute else _MOST_TIMED_ALIKE
+            ):
                 continue
             if budget is not None and (need := _even_share(planner, layout)) > budget:  # then no other cuts can help
                 self._refused.append(Refusal(candidate, need, exact=False))

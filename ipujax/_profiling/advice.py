@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from ipujax._executors import pacing_for
@@ -16,6 +17,7 @@ from ipujax._layout import Layout
 from ipujax._planning.balance import Chain, Layers
 from ipujax._planning.cost import Machine, flops
 from ipujax._planning.planner import Planner
+from ipujax._profiling.recomputation import repeated_shares
 from ipujax._reports.bars import Activity
 from ipujax._reports.display import in_seconds
 from ipujax._reports.profile import Measured
@@ -24,10 +26,15 @@ from ipujax.schedules._lookup import make_schedule
 from ipujax.schedules._tasks import Kind, Phase
 
 _LEAST_GAIN = 0.05
+_LARGE_SHARE = 0.2  # of all the devices' time
+_ALIKE = 1.1  # the most by which balanced stages differ
+_UNEXPLAINED = 3  # a stage that is so much slower for its predicted work does something that the model cannot see
+_SHORT_TASK = 10  # dispatches
+_PRICE_OF_SPLITTING = 0.1  # of an update, for the further tasks and their stash when weight gradients are put off
 
 
 class Change(NamedTuple):
-    gain: float  # the share of the update's time that it should save
+    gain: float  # the share of the update's time that it may save
     words: str
 
 
@@ -38,24 +45,19 @@ def finding(
     layers = f" ({few(stages[slowest].layers)})" if stages[slowest].layers else ""
     sentences = [
         f"The slowest stage is stage {slowest}{layers}, with {in_seconds(seconds[slowest])}: "
-        f"{seconds[slowest] / (sum(seconds) or 1):.0%} of all the stages' work.",
-        f"The devices are idle for {measured.idle_share:.0%} of the time.",
+        f"{seconds[slowest] / (sum(seconds) or 1):.0%} of all the stages' work."
     ]
-    best = max(_Adviser(measured, executor, layout, planner).changes(), default=Change(0, ""))
-    if best.gain >= _LEAST_GAIN:
-        sentences.append(f"The change most likely to help is {best.words}, which may save {best.gain:.0%} of the time.")
-    elif measured.devices > 1 and measured.idle_share > 0.2:
-        sentences.append(
-            "No other cut or schedule promises much. If the model fits on fewer devices, the change of layout most "
-            "likely to help is replicas in place of stages. Otherwise try more micro-batches."
-        )
-    else:
-        sentences.append("The change of layout most likely to help is more replicas, if there are devices to spare.")
+    if len(seconds) > 1 and max(seconds) <= _ALIKE * min(seconds):
+        sentences.append("The stages are balanced.")
+    sentences.append(f"The devices are idle for {measured.idle_share:.0%} of the time.")
+    if (updating := measured.share(Activity.UPDATE)) > _LARGE_SHARE:
+        sentences.append(f"The optimizer takes {updating:.0%} of it, which a larger batch would spread over more rows.")
+    sentences.append(_Adviser(measured, executor, layout, planner).advice())
     cores = os.cpu_count() or 1
     if executor.devices.flat[0].platform == "cpu" and executor.devices.size > cores:
         sentences.append(
-            f"Its {executor.devices.size} devices share {cores} cores, so "
-            "work takes longer beside other work, and waiting costs less than it seems."
+            f"Its {executor.devices.size} devices share {cores} cores, so work takes longer beside other work, and "
+            "waiting costs less than it seems."
         )
     return " ".join(sentences)
 
@@ -64,46 +66,79 @@ class _Adviser:
     def __init__(self, measured: Measured, executor: Executor, layout: Layout, planner: Planner) -> None:
         self._measured, self._executor, self._layout, self._planner = measured, executor, layout, planner
         self._pacing, self._machine = executor.pacing, Machine.of(executor.devices.flat[0].platform)
-        count = self._pacing.schedule.stages
-        self._stages, self._each = (
-            Chain(np.array([self._work(s) for s in range(count)]), np.zeros(count)),
-            tuple(range(1, count)),
-        )
-        self._now = self._stages.time(self._each, self._pacing) or 1
+        count, self._slowest = self._pacing.schedule.stages, int(np.argmax(measured.stage_seconds))
+        self._as_measured = Chain(np.array([self._work(stage) for stage in range(count)]), np.zeros(count))
+        self._every_cut = tuple(range(1, count))  # each link of that chain is a stage
+        self._now = self._as_measured.time(self._every_cut, self._pacing) or 1
 
-    def changes(self) -> Iterator[Change]:
+    def advice(self) -> str:
+        measured, opening = self._measured, "The change most likely to help is"
+        if measured.devices > 1 and (excess := self._excess_of_slowest()) > _UNEXPLAINED:
+            return (
+                f"For its predicted work that stage takes {excess:.0f} times as long as the others, as a while_loop or "
+                f"a host callback can. {opening} to speed that up, or else to move other work out of stage "
+                f"{self._slowest} by hand, since split=n cannot see it."
+            )
+        best = max([*self._changes_of_options(), *self._changes_of_pipeline()], default=Change(0, ""))
+        if best.gain >= _LEAST_GAIN:
+            caveat = "" if self._layout.budget is None else " Check with a plan that it fits the budget."
+            return f"{opening} {best.words}, which may save up to {best.gain:.0%} of the time.{caveat}"
+        if measured.devices > 1 and measured.idle_share > _LARGE_SHARE:
+            return f"No other cut or schedule promises much. {opening} more micro-batches, or fewer stages if they fit."
+        traced = self._planner.traced
+        if traced.unaveraged_state() or traced.steering_state():
+            return "No change of layout promises much, since the model's running state rules out more replicas."
+        also = " and a micro-batch for each" if self._pacing.schedule.micro_batches == 1 else ""
+        return f"{opening} more replicas, given spare devices{also}."
+
+    def _excess_of_slowest(self) -> float:
+        """Its time for each unit of predicted work, against that of the other stages together."""
+        predicted, seconds = np.zeros(len(self._every_cut) + 1), self._measured.stage_seconds
+        for phase, code in self._executor.program.phases.items():
+            predicted[phase.stage] += self._machine.effort_of(code)
+        # Even an empty task takes a dispatch.
+        predicted += 2 * self._machine.seconds_per_dispatch * self._machine.flops_per_second
+        rest = (sum(seconds) - seconds[self._slowest]) / (predicted.sum() - predicted[self._slowest] or 1)
+        return seconds[self._slowest] / predicted[self._slowest] / rest if rest else 0
+
+    def _changes_of_options(self) -> Iterator[Change]:
         measured, layout, pacing, schedule = self._measured, self._layout, self._pacing, self._pacing.schedule
-        if pacing.recomputed:
+        if any(share.by_layout > share.by_checkpoints for share in repeated_shares(self._executor).values()):
             yield self._paced(pacing_for(pacing.executor, schedule, False), "recompute=False, if the stash fits")
+        # A rough guess: half of the optimizer's time goes with its state, and half with the weights and gradients.
+        shapes = self._planner.outline.shapes
+        has_state = any(leaf.ndim for leaf in jax.tree.leaves((shapes.optimizer, shapes.ema)))
+        on_state = has_state * measured.share(Activity.UPDATE) / 2
         if layout.offload:
-            yield Change(measured.share(Activity.UPDATE) / 2, "offload=(), if the state fits")
-        if layout.replicas > 1 and not layout.shard_optimizer_state:
-            yield Change(measured.share(Activity.UPDATE) * (1 - 1 / layout.replicas) / 2, "shard_optimizer_state=True")
-        if pacing.executor == "mpmd" and not layout.stage_mesh:
+            yield Change(on_state, "offload=(), if the state fits")
+        if not layout.shard_optimizer_state:
+            yield Change(on_state * (1 - 1 / layout.replicas), "shard_optimizer_state=True")
+        task_seconds = sum(measured.stage_seconds) / sum(map(len, schedule.orders))
+        is_short = task_seconds < _SHORT_TASK * self._machine.seconds_per_dispatch
+        host = measured.share(Activity.HOST, Activity.TRANSFER)
+        if pacing.executor == "mpmd" and not layout.stage_mesh and is_short and host > _LARGE_SHARE:
             lock_step = self._paced(pacing_for("spmd", schedule, layout.recompute), "")
-            task_seconds = sum(measured.stage_seconds) / sum(map(len, schedule.orders))
-            is_short = task_seconds < 10 * self._machine.seconds_per_dispatch
-            if is_short and (host := measured.share(Activity.HOST, Activity.TRANSFER)) > 0.2:
-                yield Change(host + lock_step.gain, "executor='spmd', as the tasks are too short to hide the host")
-        if measured.devices == 1:
+            yield Change(host + lock_step.gain, "executor='spmd', as the tasks are too short to hide the host")
+
+    def _changes_of_pipeline(self) -> Iterator[Change]:
+        layout, pacing, schedule = self._layout, self._pacing, self._pacing.schedule
+        if schedule.devices == 1:
             return
-        if (
-            pacing.executor == "spmd"
-            and self._planner.pacing(replace(layout, executor="auto"), schedule.stages).executor == "mpmd"
-        ):
-            yield self._paced(pacing_for("mpmd", schedule, layout.recompute), "executor='mpmd'")
+        automatic = self._planner.pacing(replace(layout, executor="auto"), schedule.stages)
+        if (pacing.executor, automatic.executor) == ("spmd", "mpmd"):
+            yield self._paced(automatic, "executor='mpmd'")
         for name in ("1f1b", "grouped", "zero_bubble"):
             other = make_schedule(name, schedule.mapping, schedule.micro_batches)
-            change = self._paced(pacing_for(pacing.executor, other, layout.recompute), f"schedule={name!r}")
-            yield change._replace(
-                gain=change.gain - 0.1 * other.splits_backward
-            )  # more tasks, and a stash between them
+            gain, words = self._paced(pacing_for(pacing.executor, other, layout.recompute), f"schedule={name!r}")
+            yield Change(gain - _PRICE_OF_SPLITTING * other.splits_backward, words)
         yield self._other_cuts()
 
     def _work(self, stage: int) -> list[float]:
         """One micro-batch's seconds. About half of an unsplit backward pass's matmuls could be put off."""
         count, phases = self._pacing.schedule.micro_batches, self._executor.program.phases
         forward, backward, late = (self._measured.total(Activity[kind.name], stage=stage) / count for kind in Kind)
+        if stage not in self._pacing.recomputed:  # otherwise the simulation adds a forward pass itself
+            backward += self._measured.total(Activity.RECOMPUTATION, stage=stage) / count
         if not self._pacing.schedule.splits_backward:
             code = phases[Phase(Kind.BACKWARD, stage)]
             late = backward * flops(filter(is_product, code.equations)) / 2 / (self._machine.effort_of(code) or 1)
@@ -114,14 +149,14 @@ class _Adviser:
         return (1 - time / self._now) * (1 - self._measured.share(Activity.UPDATE, Activity.HOST))
 
     def _paced(self, pacing: Pacing, words: str) -> Change:
-        return Change(self._gain(self._stages.time(self._each, pacing)), words)
+        return Change(self._gain(self._as_measured.time(self._every_cut, pacing)), words)
 
     def _other_cuts(self) -> Change:
         """Each stage's measured time is shared among its layers as predicted."""
-        work, slowest = self._stages.work, int(np.argmax(self._measured.stage_seconds))
+        work, slowest = self._as_measured.work, self._slowest
         if (present := self._present_cuts()) is None:
-            even = Chain(np.broadcast_to(work.mean(0), work.shape), self._stages.sending)
-            return Change(self._gain(even.time(self._each, self._pacing)), f"moving work out of stage {slowest}")
+            even = Chain(np.broadcast_to(work.mean(0), work.shape), self._as_measured.sending)
+            return Change(self._gain(even.time(self._every_cut, self._pacing)), f"moving work out of stage {slowest}")
         predicted = self._planner.chain(self._machine)
         scaled = predicted.work.copy()
         for own, (first, end) in zip(work, pairwise([0, *present, len(scaled)]), strict=True):

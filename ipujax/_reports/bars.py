@@ -106,4 +106,4 @@ def add_legend(figure: "FigureBase", bars: Sequence[Bar], mapping: Sequence[int]
     handles.append(Patch(facecolor="white", edgecolor="#999999", label="waiting"))
     if len(set(mapping)) < len(mapping):
         handles.append(Patch(color="#e6e6e6", label="lighter: the device's next stage"))
-    figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 7), frameon=False, fontsize=8)
+    figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 8), frameon=False, fontsize=8)

@@ -25,6 +25,7 @@ class Details(NamedTuple):
     timeline: Timeline
     waiting: Mapping[Link, int]
     activations: Mapping[Activation, int]
+    has_stage_mesh: bool
 
 
 class Memory(Stacked):
@@ -95,6 +96,8 @@ class Memory(Stacked):
         if alike:
             own.append(["padded", *(in_bytes(self.per_device[u]) if u in self.per_device else "-" for u in uses)])
             note = f"Padded is what every device allocates. {note}"
+        if self._details is not None and self._details.has_stage_mesh:
+            note += " Weights, gradients and activations are as they are before the stage mesh splits them."
         notes.append("Scratch is what running code needs: the activations in use, and the compiler's own buffers.")
         tables: list[Displayable] = [
             Table("Memory on each device", header, rows, header[:1], " ".join(notes)),

@@ -73,12 +73,15 @@ class Runner:
         self._within_budget: WeakSet[Executor] = WeakSet()
         self._runnable: WeakSet[Executor] = WeakSet()
 
-    def training_executor(self, batch: Batch) -> Executor:
+    def training_executor(self, batch: Batch, is_typical: bool = True) -> Executor:
+        """The first typical batch sets `batch_rows`."""
         if (executor := self._training.get(signature := batch.signature)) is None:
             self.computation.require_optimizer()
             planner = self.computation.planner(batch, self.rule.micro_batches, True, self.layout.stage_mesh or ())
             executor = self._training[signature] = planner.build(replace(self.layout, executor=self.executor_name))
-            self._stages, self.batch_rows = executor.pacing.schedule.stages, self.batch_rows or batch.rows
+            self._stages = executor.pacing.schedule.stages
+        if is_typical:
+            self.batch_rows = self.batch_rows or batch.rows
         return executor
 
     def forward_executor(

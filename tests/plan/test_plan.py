@@ -222,6 +222,14 @@ def test_the_memory_chart_shows_the_budget_and_a_hill_or_a_plateau(schedule, mos
     assert most <= max(live) <= most + 2
 
 
+def test_the_live_bytes_under_a_stage_mesh_are_one_devices():
+    layout = Layout(schedule="gpipe", stage_mesh={"model": 2})
+    memory = Trainer(chain(2, 256), mse, SGD, micro_batches=8, layout=layout).plan(pairs(1024, 256)).memory
+    course = memory.figure().axes[1]
+    peaks = [max(line.get_ydata()) * {"KiB": 2**10, "MiB": 2**20}[course.get_ylabel()] for line in course.lines]
+    assert peaks == pytest.approx([uses["stash"] + uses["messages"] for uses in memory._uses], rel=0.3)
+
+
 def test_a_timeline_that_is_ideal_is_drawn_once():
     panels = [
         len(Layout(schedule="1f1b", executor=e).timeline(stages=4, micro_batches=8).figure().axes) for e in EXECUTORS

@@ -8,21 +8,31 @@ from collections import Counter
 from itertools import pairwise
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from job import everything, make_trainer
 from oracle import assert_same
-from zoo import EXECUTORS, Scanned, chain, just_w, mse, pairs, scalar_trainer
+from zoo import EXECUTORS, Scanned, chain, executor_of, just_w, mse, pairs, scalar_trainer
 
+import ipujax
 from ipujax import Layout, Trainer, stage
 from ipujax._executors.stopwatch import Lap
+from ipujax._planning.plan import predicted_costs
+from ipujax._planning.stages import summarise_stages
+from ipujax._profiling.advice import finding
 from ipujax._profiling.observed import observed_bars
+from ipujax._profiling.recomputation import repeated_shares, with_recomputation
 from ipujax._profiling.updates import TimedUpdate
+from ipujax._reports.bars import Activity, Bar, bars_of
+from ipujax._reports.profile import Measured
+from ipujax._running.batch import as_batch
 from ipujax.schedules._lookup import make_schedule
 from ipujax.schedules._tasks import Job
 
-NAP = 0.05
+NAP = 0.2
 SGD = optax.sgd(0.1)
 
 
@@ -32,14 +42,11 @@ def napping(x):
     return x + jax.pure_callback(lambda _: time.sleep(NAP) or np.float32(0), zero, jax.lax.stop_gradient(x))
 
 
-def slow_after(*layers, marked=False):
-    def loss_fn(weights, x):
-        for index, weight in enumerate(weights):
-            with stage(index if marked else 0):
-                x = napping(x @ weight) if index in layers else x @ weight
-        return x.sum()
-
-    return loss_fn
+def slow_in_the_middle(weights, x):
+    for index, weight in enumerate(weights):
+        with stage(index):
+            x = napping(x @ weight) if index == 1 else x @ weight
+    return x.sum()
 
 
 def events_of(profile, folder, process=1):
@@ -51,21 +58,73 @@ def events_of(profile, folder, process=1):
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_a_stage_that_is_slow_without_a_matmul_is_found(executor):
     weights = [np.ones(shape, "f4") for shape in ((64, 4), (4, 4), (4, 64))]
-    trainer = Trainer(weights, slow_after(1, marked=True), SGD, micro_batches=2, layout=Layout(executor=executor))
+    trainer = Trainer(weights, slow_in_the_middle, SGD, micro_batches=2, layout=Layout(executor=executor))
     batch = np.ones((2, 64))
     assert np.argmin([stage.flops for stage in trainer.plan(batch).stages]) == 1
     profile = trainer.profile(batch)
     assert np.argmax(profile.stage_seconds) == 1
     assert profile.seconds >= max(2 * NAP, *profile.stage_seconds)
     assert re.match(r"The slowest stage is stage 1 .* idle for \d+% .* most likely to help", profile.finding)
+    assert "move other work out of stage 1 by hand" in profile.finding
     assert ("measured alone" in " ".join(str(profile).split())) == (executor == "spmd")
 
 
-@pytest.mark.parametrize("executor", EXECUTORS)
-def test_the_advice_for_a_bad_cut_is_the_cut_that_halves_the_work(executor):
-    layout = Layout(split=("3",), schedule="gpipe", executor=executor)
-    trainer = Trainer([np.ones((4, 4), "f4")] * 4, slow_after(0, 1, 2), SGD, micro_batches=3, layout=layout)
-    assert re.search(r"help is split=\('[12]',\)", trainer.profile(np.ones((3, 4))).finding)
+def finding_as_predicted(model, layout, count=8, optimizer=SGD, loss_fn=mse, updating=0.0):
+    """For an update that goes exactly as predicted, and then gives the optimizer so large a share of that time."""
+    trainer, batch = Trainer(model, loss_fn, optimizer, micro_batches=count, layout=layout), pairs(256 * count, 256)
+    executor = executor_of(trainer, batch)
+    pacing, mapping = executor.pacing, executor.pacing.schedule.mapping
+    bars = bars_of(pacing.as_run({phase: cost / 5e10 for phase, cost in predicted_costs(executor).items()}))
+    end = max(bar.end for bar in bars)
+    bars += [Bar(device, end, end * (1 + updating), Activity.UPDATE) for device in set(mapping)]
+    measured = Measured(list(with_recomputation(bars, repeated_shares(executor))), end * (1 + updating), mapping, "")
+    planner = trainer._runner.computation.planner(as_batch(batch), count, True, ())
+    return finding(measured, summarise_stages(executor.program, mapping), executor, layout, planner)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "words"),
+    [
+        (Layout(split=("stages/5",), executor="mpmd", schedule="1f1b"), {}, "help is split=('stages/3/0',), which"),
+        (Layout(split=2, schedule="sequential", budget=1e9), {}, "Check with a plan that it fits"),
+        (Layout(split=2, recompute=True, schedule="gpipe", executor="mpmd"), {}, "help is recompute=False"),
+        (Layout(split=1), {"count": 1}, "more replicas, given spare devices and a micro-batch for each"),
+        (Layout(split=1, replicas=2), {"updating": 1}, "optimizer takes 50% of it"),
+        (Layout(split=1, replicas=2), {"updating": 1}, "help is more replicas"),
+        (Layout(split=1, replicas=2), {"updating": 1, "optimizer": optax.adam(1.0)}, "shard_optimizer_state=True"),
+    ],
+)
+def test_the_advice_suits_the_layout(layout, options, words):
+    assert words in finding_as_predicted(chain(6, 256, marked=False), layout, **options)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("kind", ["marks", "scan", "lstm"])
+def test_checkpoints_show_as_recomputation_that_no_layout_would_save(kind, recompute):
+    def loss_fn(model, batch):
+        x = batch[0]
+        for first, second in (model.stages[:2], model.stages[2:]):
+            if kind == "marks":
+                x = jnp.tanh(second[0](ipujax.checkpoint(jnp.tanh(first[0](x)))))
+            elif kind == "scan":
+                step = lambda x, _: (jnp.tanh(second[0](first[0](x))), None)  # noqa: B023, E731
+                x = ipujax.scan(step, x, length=4, checkpoints=1)[0]
+        return (model.lstm(x.reshape(-1, 4, 256)) if kind == "lstm" else x).mean()
+
+    model = chain(4, 256, marked=False)
+    model.lstm = ipujax.nn.LSTM(256, 256, checkpoints=1, rngs=nnx.Rngs(0))
+    layout = Layout(split=1, schedule="gpipe", recompute=recompute)
+    trainer = Trainer(model, loss_fn, SGD, micro_batches=2, layout=layout)
+    (share,) = repeated_shares(executor_of(trainer, pairs(512, 256))).values()
+    assert 0.1 < share.by_checkpoints < 0.5  # a forward pass beside a backward pass of twice the work
+    assert "recompute=False" not in finding_as_predicted(model, layout, loss_fn=loss_fn)
+
+
+def test_a_profiled_batch_does_not_become_predictions_batch_size():
+    trainer = scalar_trainer(just_w)
+    trainer.profile(np.ones(2))
+    trainer.step(np.ones(6))
+    assert trainer.predict(np.zeros(6), lambda _, x: x + len(x)).tolist() == [6] * 6
 
 
 def test_a_host_that_waits_for_a_device_is_not_blamed():

@@ -27,6 +27,7 @@ from ipujax._state.banded import regrouped
 from ipujax._state.figures import Report
 from ipujax._state.heap import release_freed_memory
 from ipujax._state.update_rule import UpdateRule
+from ipujax.schedules._tasks import Link
 
 _MUCH_BYTES = 256 * 2**20
 
@@ -77,6 +78,9 @@ class MpmdExecutor:
 
     def count_buffers(self, updates: int = 1) -> list[dict[str, int]]:
         return self._ledger.count_buffers()
+
+    def link_bytes(self) -> dict[Link, int]:
+        return self._ledger.link_bytes()
 
     def waiting_bytes(self, stage: int) -> WaitingBytes:
         return self._ledger.waiting_bytes(stage)

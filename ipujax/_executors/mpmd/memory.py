@@ -16,6 +16,7 @@ from ipujax._graph.traced import Role
 from ipujax._state.arrays import Home
 from ipujax._state.banded import AnyHome, members_of
 from ipujax._state.train_state import TrainState
+from ipujax.schedules._tasks import Link
 
 
 class Moment(NamedTuple):
@@ -42,6 +43,9 @@ class Ledger:
 
     def waiting_bytes(self, stage: int) -> WaitingBytes:
         return self._most_by_stage[stage]
+
+    def link_bytes(self) -> dict[Link, int]:
+        return {link: bytes_in(homes) for job in self._pipeline.jobs.values() for link, homes in job.stores.items()}
 
     def compiled_memory(self, ending: Flow) -> list[CompiledMemory]:
         """`ending` is what follows the last job. All programs must have been compiled."""
@@ -111,7 +115,7 @@ class Ledger:
         """Each job, and the bytes of stashes and of messages while it runs, by device or else by stage."""
         pipeline, stash, messages = self._pipeline, Counter[int](), Counter[int]()
         place = pipeline.schedule.mapping if by_device else range(pipeline.schedule.stages)
-        sizes = {link: bytes_in(homes) for job in pipeline.jobs.values() for link, homes in job.stores.items()}
+        sizes = self.link_bytes()
         for wave in pipeline.order.waves:
             jobs = [pipeline.jobs[phases] for phases, _ in wave]
             for job in jobs:

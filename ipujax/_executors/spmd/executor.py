@@ -22,12 +22,13 @@ from ipujax._executors.spmd.ticks import LockStep
 from ipujax._executors.spread import Spread
 from ipujax._executors.stopwatch import Stopwatch
 from ipujax._graph.constants import constant_bytes
-from ipujax._graph.equations import bytes_of, calls_host
+from ipujax._graph.equations import bytes_of, calls_host, shape_of
 from ipujax._graph.staged import StagedProgram
 from ipujax._state.arrays import HeldArray, Home
 from ipujax._state.figures import Report
 from ipujax._state.train_state import TrainState
 from ipujax._state.update_rule import BatchOutcome, UpdateRule
+from ipujax.schedules._tasks import Link
 
 Shapes = list[jax.ShapeDtypeStruct]
 
@@ -94,6 +95,12 @@ class SpmdExecutor:
         if constants := constant_bytes(self.program.phases.values()):
             counted["constants"] = constants
         return [counted] * pipeline.schedule.devices
+
+    def link_bytes(self) -> dict[Link, int]:
+        return {
+            link: bytes_of(map(shape_of, self.program.phases[link.source].stores[link]))
+            for link in self.pipeline.links.records
+        }
 
     def waiting_bytes(self, stage: int) -> WaitingBytes:
         links = self.pipeline.links
