@@ -14,6 +14,7 @@ Layers = tuple[int, ...]  # those that begin the later stages
 
 _MOST_SIMULATED_TASKS = 100_000  # about half a second
 _GAIN_THAT_PARTS = 0.03  # what it takes to cut before a layer that belongs with the one before
+_GAIN_THAT_UNBALANCES = 0.05  # and to make the largest stage larger by more than that, as it then needs more memory
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,15 @@ class Chain:
         if not start or duration(pacing.as_run(alike)) >= schedule.micro_batches * len(alike):
             return self._unparted(start)
 
+        def largest(layers: Layers) -> float:
+            return np.add.reduceat(self.work.sum(1), [0, *layers]).max()
+
         def score(layers: Layers) -> float:
             if layers not in times and len(times) < allowed:
                 parted = sum(layer in self.attached for layer in layers)
-                times[layers] = self.time(layers, pacing) * (1 + _GAIN_THAT_PARTS * parted)
+                unbalanced = largest(layers) > (1 + _GAIN_THAT_UNBALANCES) * largest(start)
+                handicap = 1 + _GAIN_THAT_PARTS * parted + _GAIN_THAT_UNBALANCES * unbalanced
+                times[layers] = self.time(layers, pacing) * handicap
             return times.get(layers, np.inf)
 
         best = min((start, cheapest(summed(self.work.sum(1).tolist()) ** 2, schedule.stages)), key=score)

@@ -57,8 +57,8 @@ def measured_peaks(trainer, batch, monkeypatch):
     trainer.step(batch)
     call, peaks = Program.__call__, np.zeros(8, int)
 
-    def watched(program, arguments):
-        results = call(program, arguments)
+    def watched(program, *arguments):
+        results = call(program, *arguments)
         held = live_bytes()
         held[program.device] += program.compiled.memory_analysis().temp_size_in_bytes
         np.maximum(peaks, held, out=peaks)

@@ -48,7 +48,11 @@ def two_blocks(**options):
 )
 def test_scanned_layers_with_replicas(schedule):
     layout = Layout(
-        split=2, replicas=2, stage_mesh=TWO_WAYS, schedule=schedule, shard_optimizer_state=schedule == "1f1b"
+        split=("blocks/2",),
+        replicas=2,
+        stage_mesh=TWO_WAYS,
+        schedule=schedule,
+        shard_optimizer_state=schedule == "1f1b",
     )
     trainer, loop = train_both(Scanned(4, dropout=0.2, axis="model"), layout)
     shapes = shard_shapes(trainer)

@@ -1,4 +1,3 @@
-from functools import partial
 from itertools import accumulate, combinations
 
 import jax
@@ -35,10 +34,20 @@ def test_split_n_equals_brute_force(seed):
     trainer = Trainer(model, mse, SGD, micro_batches=4, layout=layout)
     found = [len(stage.layers) for stage in stages_of(model, mse, batch, 4, **vars(layout))]
     planner = trainer._runner.computation.planner(as_batch(batch), 4, True, ())
-    time = partial(planner.chain(Machine.of("cpu")).time, pacing=planner.pacing(layout, stages))
-    best = min(map(time, combinations(range(1, len(widths) - 1), stages - 1)))
-    # With nothing to overlap, the cuts only balance the stages.
-    assert time(tuple(accumulate(found[:-1]))) <= best * (1.05 if layout.schedule == "sequential" else 1 + 1e-9)
+    costs, pacing = planner.chain(Machine.of("cpu")), planner.pacing(layout, stages)
+    every = {cuts: costs.time(cuts, pacing) for cuts in combinations(range(1, len(widths) - 1), stages - 1)}
+    largest = {cuts: max(map(np.sum, np.split(costs.work, cuts))) for cuts in every}
+    time = every[tuple(accumulate(found[:-1]))]
+    assert time <= 1.05 * min(every.values())
+    if layout.schedule != "sequential":  # with nothing to overlap, the cuts only balance the stages
+        assert time <= (1 + 1e-9) * min(every[c] for c in every if largest[c] <= 1.05 * min(largest.values()))
+
+
+@pytest.mark.parametrize(("stages", "count", "executor"), [(2, 2, "spmd"), (4, 8, "mpmd")])
+def test_equal_layers_are_not_unbalanced_for_a_small_gain(stages, count, executor):
+    model = nnx.eval_shape(lambda: chain(16, 512, marked=False))
+    found = stages_of(model, mse, pairs(64 * count, 512), count, split=stages, executor=executor)
+    assert [len(stage.layers) for stage in found] == [16 // stages] * stages
 
 
 def test_without_products_the_lookups_are_balanced():
