@@ -7,8 +7,14 @@ import pytest
 
 import ipujax
 
+# Compiling dominates these tests, so they use XLA's quickest code generator. Programs that they start inherit it,
+# unless they ask for `zoo.STOCK_COMPILER`. Later versions of XLA have one generator, and refuse its flag.
+QUICK_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
+if jax.__version_info__ < (0, 11):
+    QUICK_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*QUICK_FLAGS, os.environ.get("XLA_FLAGS", "")]).strip()
 ipujax.configure(ipus=8)
-# Compiling dominates these tests. This skips only LLVM's passes, so buffers and memory stay as they are.
+# This skips only LLVM's passes, so buffers and memory stay as they are.
 jax.config.update("jax_disable_most_optimizations", True)
 # A suite started in the background inherits an ignored Ctrl-C, which some tests press.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -28,10 +34,12 @@ def preferred_executor(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_compilation_cache():
-    """Programs that the tests start share one cache, and leave the user's alone."""
+def private_compilation_caches():
+    """The tests share one cache, and the programs that they start, and may kill, another. The user's is left alone."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
+        jax.config.update("jax_compilation_cache_dir", f"{folder}/tests")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", f"{folder}/programs")
         yield
 
 

@@ -28,6 +28,7 @@ class PlainLoop:
             return value, (count, nnx.split(model, trainable, ...)[2])
 
         self._grad = jax.jit(jax.value_and_grad(total, has_aux=True))
+        self._compiled_apply = jax.jit(self._apply)
 
     @property
     def model(self):
@@ -45,7 +46,7 @@ class PlainLoop:
 
     def step(self, batch):
         grads, loss, self.rest = self.gradients(batch)
-        self.params, self.state = jax.jit(self._apply)(grads, self.state, self.params, loss)
+        self.params, self.state = self._compiled_apply(grads, self.state, self.params, loss)
         return loss
 
     def _apply(self, grads, state, params, loss):

@@ -169,6 +169,9 @@ def logged_events(folder):
     return found
 
 
+STOCK_COMPILER = {"XLA_FLAGS": None}  # the `env` of a program that must compile as a user's does
+
+
 def start_python(*arguments, **options):
     """A new process, which has one device until it asks for more."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}

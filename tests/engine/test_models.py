@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import linen, nnx
 from oracle import PlainLoop, assert_close, assert_same, micro_batches_of
-from zoo import Chain, Noisy, chain, mse, pairs, run_python, scalar_trainer
+from zoo import STOCK_COMPILER, Chain, Noisy, chain, mse, pairs, run_python, scalar_trainer
 
 import ipujax
 from ipujax import Layout, Trainer, Weighted, stage
@@ -338,4 +338,4 @@ print("same")
 
 def test_a_maximum_after_a_norm_sends_its_gradient_to_the_right_element():
     """In a process of its own, since the fault needs the optimizations that these tests turn off."""
-    assert run_python("-c", MAXIMUM_AFTER_A_NORM) == "same\n"
+    assert run_python("-c", MAXIMUM_AFTER_A_NORM, env=STOCK_COMPILER) == "same\n"

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from zoo import SCHEDULES, Chain, chain, executor_of, mse, pairs, run_python
+from zoo import SCHEDULES, STOCK_COMPILER, Chain, chain, executor_of, mse, pairs, run_python
 
 from ipujax import Layout, Trainer
 from ipujax._executors.mpmd.programs import Program
@@ -117,7 +117,7 @@ def test_a_backward_pass_does_not_keep_every_layers_gradient():
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
 def test_a_model_of_distilgpt2s_shape_grows_the_process_to_at_most_3000_mib():
-    out = run_python("-m", "benchmarks.language_model_memory")
+    out = run_python("-m", "benchmarks.language_model_memory", env=STOCK_COMPILER)
     assert out.startswith("mpmd")
     assert 4 * 312 < int(out.split()[-1]) <= 3000
 
@@ -138,5 +138,5 @@ print(peak_mib())
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
 def test_the_host_does_not_run_so_far_ahead_that_more_micro_batches_grow_the_process():
-    few, many = (float(run_python("-c", PROCESS_GROWTH, count)) for count in (8, 64))
+    few, many = (float(run_python("-c", PROCESS_GROWTH, count, env=STOCK_COMPILER)) for count in (8, 64))
     assert many < few + 5 * 37  # MiB for one activation, of which 56 more micro-batches make hundreds

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-from zoo import run_python
+from zoo import STOCK_COMPILER, run_python
 
 from benchmarks import peers
 
@@ -19,7 +19,8 @@ def test_ipujax_and_hand_written_flax_compute_the_same_losses(work):
 
 @pytest.mark.slow
 def test_seven_billion_weights_are_planned_within_four_gibibytes():
-    weights, _, peak = (int(line.split()[-1]) for line in run_python("-m", "benchmarks.large_plan").splitlines()[-3:])
+    out = run_python("-m", "benchmarks.large_plan", env=STOCK_COMPILER)
+    weights, _, peak = (int(line.split()[-1]) for line in out.splitlines()[-3:])
     assert weights == 6_738_415_616  # as published for Llama 2
     assert peak < 4096
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from zoo import run_python
+from zoo import STOCK_COMPILER, run_python
 
 from experiments import _common, ema_regression, lstm_split, transformer
 
@@ -14,7 +14,9 @@ slow = pytest.mark.slow
 
 
 def run(tmp_path, name, *arguments):
-    out = run_python("-m", f"experiments.{name}", *arguments, "--json", tmp_path / "out.json", cwd=tmp_path)
+    out = run_python(
+        "-m", f"experiments.{name}", *arguments, "--json", tmp_path / "out.json", cwd=tmp_path, env=STOCK_COMPILER
+    )
     return out, json.loads((tmp_path / "out.json").read_text())
 
 

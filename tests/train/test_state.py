@@ -12,7 +12,7 @@ import pytest
 from flax import linen, nnx
 from job import everything
 from oracle import PlainLoop, assert_close, assert_same
-from zoo import EXECUTORS, Chain, Noisy, chain, mse, pairs, run_python, start_python
+from zoo import EXECUTORS, STOCK_COMPILER, Chain, Noisy, chain, mse, pairs, run_python, start_python
 
 import ipujax
 from ipujax import Layout, Precision, Trainer
@@ -233,7 +233,7 @@ def growth(line):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
 @pytest.mark.parametrize("source", ["function", "model"])
 def test_a_state_of_768_mib_grows_the_process_by_at_most_1700(source):
-    mib = growth(run_python("-m", "benchmarks.state_memory", "--source", source))
+    mib = growth(run_python("-m", "benchmarks.state_memory", "--source", source, env=STOCK_COMPILER))
     assert 768 < mib["step again"] <= 1700
     assert mib["save"] <= mib["step"] + 100
 
@@ -243,7 +243,7 @@ def test_a_state_of_768_mib_grows_the_process_by_at_most_1700(source):
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_of_two_processes_neither_holds_the_others_part(tmp_path, executor):
     launch = ["-m", "ipujax.launch", "-n", 2, "--ipus", 1, "-m", "benchmarks.state_memory", "--folder", tmp_path]
-    with start_python(*launch, "--executor", executor) as job:
+    with start_python(*launch, "--executor", executor, env=STOCK_COMPILER) as job:
         lines = re.findall("process .*", "".join(job.communicate(timeout=600)))
     assert len(lines) == 2, lines
     for mib in map(growth, lines):
