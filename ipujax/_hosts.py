@@ -2,11 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from itertools import count
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from rich.console import Console
+
+_BARRIER_MILLISECONDS = 6 * 3600 * 1000  # long, as disks can be slow, and JAX notices a dead process by itself
+_meetings = count()
 
 
 def is_first() -> bool:
@@ -24,11 +29,30 @@ def tell_progress(message: str) -> None:
         Console(stderr=True).print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def wait_for_all_processes(key: str) -> None:
+    """It uses no device, so it is safe on a thread while training goes on."""
+    if jax.process_count() > 1:
+        import orbax.checkpoint as ocp  # slow to import
+
+        ocp.multihost.get_barrier_sync_fn()(key=key, timeout_ms=_BARRIER_MILLISECONDS)
+
+
+def meet() -> None:
+    """Comes before the first collective among some devices, since Gloo gives them only 30 s to connect."""
+    wait_for_all_processes(f"ipujax-meeting-{next(_meetings)}")
+
+
+@cache
+def _one_device_of_each() -> Mesh:
+    meet()
+    return Mesh(np.array([jax.local_devices(process)[0] for process in range(jax.process_count())]), ("process",))
+
+
 def largest(array: np.ndarray) -> np.ndarray:
     """Each element's largest value in any process. All must call it, however many devices each has."""
     if (processes := jax.process_count()) == 1:
         return array
-    mesh = Mesh(np.array([jax.local_devices(process)[0] for process in range(processes)]), ("process",))
+    mesh = _one_device_of_each()
     stacked = jax.make_array_from_callback(
         (processes, *array.shape), NamedSharding(mesh, jax.P("process")), lambda _: array[None]
     )

@@ -169,12 +169,14 @@ def logged_events(folder):
     return found
 
 
-STOCK_COMPILER = {"XLA_FLAGS": None}  # the `env` of a program that must compile as a user's does
+QUICK_COMPILER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+# The `env` of a program that must compile as a user's does.
+STOCK_COMPILER = dict.fromkeys([*QUICK_COMPILER, "XLA_FLAGS"])
 
 
 def start_python(*arguments, **options):
     """A new process, which has one device until it asks for more."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    environment = os.environ | QUICK_COMPILER | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     environment = {k: v for k, v in (environment | options.pop("env", {})).items() if v is not None}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **pipes | options)

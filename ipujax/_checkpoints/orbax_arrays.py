@@ -20,7 +20,6 @@ from ipujax._checkpoints.manifest import Json
 from ipujax._state.arrays import HeldArray
 
 _BYTES_AT_ONCE = 32 * 2**20  # writing copies what it is given, so it is given little at a time
-_BARRIER_MILLISECONDS = 6 * 3600 * 1000  # long, as disks can be slow, and JAX notices a dead process by itself
 
 
 class _InParts(type_handlers.NumpyHandler):
@@ -98,8 +97,3 @@ def join_parts(folder: Path) -> None:
 
 def open_arrays(folder: Path) -> dict[str, ts.TensorStore]:
     return _tree_handler(_InParts()).restore(folder)
-
-
-def wait_for_all_processes(key: str) -> None:
-    """It uses no device, so it is safe on a thread while training goes on."""
-    ocp.multihost.get_barrier_sync_fn()(key=key, timeout_ms=_BARRIER_MILLISECONDS)

@@ -18,7 +18,7 @@ import jax
 from ipujax._checkpoints import folders
 from ipujax._checkpoints.checksum import MODULUS, checksum_of_own_parts
 from ipujax._checkpoints.manifest import FORMAT, Json, Listed, Manifest, write_manifest
-from ipujax._hosts import failing_together, is_first
+from ipujax._hosts import failing_together, is_first, wait_for_all_processes
 from ipujax._signals import STOPPING, held_back
 from ipujax._state.arrays import HeldArray
 from ipujax._state.heap import release_freed_memory
@@ -103,7 +103,7 @@ class _Write:
             with self._noting_failure():
                 self._write_own_share(contents)
             with self._noting_failure():
-                self._orbax.wait_for_all_processes(f"ipujax-checkpoint-{self._number}")
+                wait_for_all_processes(f"ipujax-checkpoint-{self._number}")
                 if is_first() and self.failure is None:
                     self._commit(contents)
                     self._afterwards()

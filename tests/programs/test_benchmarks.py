@@ -11,7 +11,7 @@ from benchmarks import peers
 @pytest.mark.slow
 @pytest.mark.parametrize("work", ["small_step", "fashion_float32", "imdb"])
 def test_ipujax_and_hand_written_flax_compute_the_same_losses(work):
-    table = run_python("-m", "benchmarks.peers", work, "--rounds=1", "--without", "torch", "keras")
+    table = run_python("-m", "benchmarks.peers", work, "--rounds=1", "--without", "torch", "keras", env=STOCK_COMPILER)
     gaps = {row[:28].strip(): float(row.split()[-1]) for row in table.splitlines()[3:]}
     assert list(gaps) == [rival.name for rival in peers.RIVALS[work] if rival.library in ("ipujax", "flax")]
     assert max(gaps.values()) < 1e-3

@@ -182,6 +182,33 @@ def test_processes_share_scanned_layers_and_stage_meshes(tmp_path, processes, la
     assert "at update 1;" in run_python(*command, script, tmp_path / "run", json.dumps(layout))
 
 
+SLOW_FIRST_STAGE = """
+import functools, time, jax, optax, ipujax, oracle, zoo
+
+pause_once = functools.cache(lambda: time.sleep(33))
+
+def slowly(x):
+    pause_once()
+    return x
+
+def loss_fn(model, batch):
+    return zoo.mse(model, (jax.pure_callback(slowly, batch[0], batch[0]), batch[1]))
+
+layout = ipujax.Layout(split=2, executor="mpmd")
+trainer = ipujax.Trainer(zoo.chain(2), loss_fn, optax.sgd(0.1), micro_batches=2, layout=layout)
+loop = oracle.PlainLoop(zoo.chain(2), zoo.mse, optax.sgd(0.1), 2)
+trainer.step(zoo.pairs(4))
+loop.step(zoo.pairs(4))
+oracle.assert_close(trainer.model, loop.model)
+"""
+
+
+@pytest.mark.slow
+def test_a_first_task_may_take_longer_than_gloo_waits_to_connect(tmp_path):
+    (script := tmp_path / "slow.py").write_text(SLOW_FIRST_STAGE)
+    run_by_hand(script, [1, 1])
+
+
 def test_each_local_process_gets_its_own_gpus(monkeypatch):
     commands, finished = [], Mock(**{"poll.return_value": 0})
     assert launch._count_gpus() == sum(device.platform == "gpu" for device in jax.local_devices())

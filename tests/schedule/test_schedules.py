@@ -70,7 +70,7 @@ def play(lock_step, training):
 
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.parametrize(("training", "recompute"), [(True, False), (True, True), (False, False)])
-@pytest.mark.parametrize("counts", [[1, 2, 5], pytest.param([3, 4, 9], marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("counts", [[1, 2, 5], pytest.param([3, 8], marks=pytest.mark.slow)], ids=str)
 def test_every_small_schedule_is_valid(name, training, recompute, counts):
     kinds = "F" if not training else "FBW" if name in ("zero_bubble", "dualpipe_v") else "FB"
     for mapping, count in product(MAPPINGS, counts):

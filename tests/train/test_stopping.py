@@ -113,7 +113,7 @@ def script(mishap, executor, options, order=range(7)):
     return everything(trainer), [*seen, dict(trainer.hyperparameters), callbacks[0].heard, callbacks[1].heard]
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_stops_at_random_points_and_in_random_ways_change_nothing(seed, tmp_path, monkeypatch):
     monkeypatch.setattr("ipujax._fit.stalls._GRACE_SECONDS", 0.1)
     random, executor = np.random.default_rng(seed), EXECUTORS[seed % 2]

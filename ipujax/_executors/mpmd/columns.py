@@ -18,6 +18,7 @@ from ipujax._executors.homes import REPLICA, STAGE, home_on
 from ipujax._executors.mpmd.splits import split_by_rule
 from ipujax._executors.stopwatch import Stopwatch
 from ipujax._graph.meshes import Split, split_of
+from ipujax._hosts import meet
 from ipujax._state.arrays import Home
 
 Arrays = list[jax.Array]
@@ -40,6 +41,7 @@ class Columns:
         self._numbers: dict[Mesh | AbstractMesh, int | None] = {mesh: device for device, mesh in self._meshes.items()}
         self._processes = [[device.process_index for device in devices[:, d].flat] for d in range(self.count)]
         self._unfinished: list[deque[jax.Array]] = [deque() for _ in range(self.count)]
+        self._connected: set[tuple[int, int]] = set()  # senders and receivers in different processes
         self.stopwatch: Stopwatch | None = None  # while an update is being timed
 
     def mesh(self, device: int) -> Mesh:
@@ -103,9 +105,14 @@ class Columns:
         if sender == receiver or not arrays:
             return arrays
         shardings = [NamedSharding(self._meshes[receiver], _spec(array)) for array in arrays]
+        between_processes = self._processes[sender] != self._processes[receiver]
+        if between_processes and (sender, receiver) not in self._connected:
+            self.finish()  # a busy device would be late to connect
+            meet()
+            self._connected.add((sender, receiver))
         if not (self.is_local(sender) or self.is_local(receiver)):
             return [absent(array, sharding) for array, sharding in zip(arrays, shardings, strict=True)]
-        if self._processes[sender] != self._processes[receiver]:
+        if between_processes:
             return self._send_between_processes(arrays, sender, receiver, shardings)
         if shardings[0].is_fully_addressable:
             return jax.device_put(arrays, shardings)

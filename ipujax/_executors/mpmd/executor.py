@@ -22,6 +22,7 @@ from ipujax._executors.stopwatch import Stopwatch
 from ipujax._graph.equations import calls_host, flatten
 from ipujax._graph.shortcuts import with_shortcuts
 from ipujax._graph.staged import StagedProgram
+from ipujax._hosts import meet
 from ipujax._state.arrays import HeldArray, Home
 from ipujax._state.banded import regrouped
 from ipujax._state.figures import Report
@@ -51,6 +52,7 @@ class MpmdExecutor:
         self._ledger = Ledger(self.pipeline, storage.homes)
         self._changing = storage.homes._replace(frozen=[])
         self._last = pacing.schedule.mapping[-1]
+        self._has_run: set[Flow] = set()
 
     def compile(self, updates: int = 1) -> None:
         compile_together(program for program in self._programs() if program.is_local)
@@ -99,6 +101,9 @@ class MpmdExecutor:
     ) -> tuple[Arrays, chex.ArrayTree]:
         """Nothing of the state is used up before the last job has finished."""
         compile_together(program for program in (*self.pipeline.programs, *ending.flow.programs) if program.is_local)
+        if ending.flow not in self._has_run:
+            meet()  # each process has compiled other programs
+            self._has_run.add(ending.flow)
         if self._works_on_much:
             release_freed_memory()
         try:
