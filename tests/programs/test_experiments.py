@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,8 @@ from experiments import _common, ema_regression, lstm_split, transformer
 slow = pytest.mark.slow
 
 
-def run(tmp_path, name, *arguments):
-    out = run_python(
-        "-m", f"experiments.{name}", *arguments, "--json", tmp_path / "out.json", cwd=tmp_path, env=STOCK_COMPILER
-    )
+def run(tmp_path, name, *arguments, **options):
+    out = run_python("-m", f"experiments.{name}", *arguments, "--json", tmp_path / "out.json", cwd=tmp_path, **options)
     return out, json.loads((tmp_path / "out.json").read_text())
 
 
@@ -84,7 +83,7 @@ def test_a_profile_that_could_not_be_kept_is_refused(options, message, monkeypat
 
 @slow
 def test_lstm_split_at_full_size(tmp_path):
-    none, seven = run(tmp_path, "lstm_split")[1]["runs"]
+    none, seven = run(tmp_path, "lstm_split", env=STOCK_COMPILER)[1]["runs"]
     assert none["losses"] == pytest.approx(seven["losses"], rel=1e-5)
 
 
@@ -137,7 +136,7 @@ def test_every_experiment_takes_the_common_options(name, tmp_path, reviews, requ
     own += ["--data", reviews, "--layers", 1, "--seq-len", 8] * (name == "transformer")
     if name == "fashion_cnn":
         request.getfixturevalue("real_images")
-    assert "--device-mapping" in run_python("-m", f"experiments.{name}", "--help")
+    assert "--device-mapping" in import_module(f"experiments.{name}").parser.format_help()
     common = [*own, "--seed", 1, "--micro-batches", 2]
     alone = run(tmp_path, name, *common, "--updates", 3, "--split", 1)[1]
     spread = run(
@@ -172,7 +171,7 @@ def test_imdb_resumes_and_scores_text(tmp_path, reviews):
 def test_imdb_accuracy_on_the_real_reviews(tmp_path):
     if not (path := Path(os.environ.get("IPUJAX_DATA", "")) / "imdb-train.csv.gz").is_file():
         pytest.skip("needs real data: set IPUJAX_DATA to a folder with imdb-train.csv.gz")
-    results = run(tmp_path, "imdb", "--data", path.resolve())[1]
+    results = run(tmp_path, "imdb", "--data", path.resolve(), env=STOCK_COMPILER)[1]
     assert len(results["losses"]) == 96
     assert results["accuracy"] >= 0.78
 
@@ -180,7 +179,7 @@ def test_imdb_accuracy_on_the_real_reviews(tmp_path):
 @slow
 @pytest.mark.parametrize("precision", ["mixed", "float32"])
 def test_fashion_cnn_accuracy_after_one_epoch(tmp_path, precision, real_images):
-    assert run(tmp_path, "fashion_cnn", precision, "--epochs", 1)[1]["accuracy"] >= 0.83
+    assert run(tmp_path, "fashion_cnn", precision, "--epochs", 1, env=STOCK_COMPILER)[1]["accuracy"] >= 0.83
 
 
 def test_the_transformer_reads_any_text_file(tmp_path):
@@ -241,7 +240,7 @@ def test_errors_are_one_line_without_a_traceback(arguments, message):
 
 @slow
 def test_a_second_run_compiles_nothing_new(tmp_path):
-    environment = {"XDG_CACHE_HOME": str(tmp_path), "JAX_COMPILATION_CACHE_DIR": None}
+    environment = STOCK_COMPILER | {"XDG_CACHE_HOME": str(tmp_path), "JAX_COMPILATION_CACHE_DIR": None}
     entries = []
     for _ in range(2):
         run_python("-m", "experiments.ema_regression", env=environment)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
-from zoo import run_python
+from zoo import STOCK_COMPILER, run_python
 
 import ipujax
 from experiments import _llama_export, finetune
@@ -308,7 +308,7 @@ def test_the_real_model(tmp_path):
     prompt = "The capital of France is"
     arguments = ["--data", "text", "--split", 4, "--updates", 2, "--seq-len", 16, "--rows", 1, "--out", "out"]
     arguments += ["--prompt", prompt, "--new-tokens", 6, "--json", "out.json"]
-    run_python("-m", "experiments.finetune", *arguments, cwd=tmp_path)
+    run_python("-m", "experiments.finetune", *arguments, cwd=tmp_path, env=STOCK_COMPILER)
     results = read_json(tmp_path / "out.json")
     assert results["perplexity"] < results["perplexity_before"]
     assert "Paris" in results["continuation"]
