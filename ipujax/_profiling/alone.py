@@ -92,7 +92,7 @@ def _time_phase(
 
     shapes = [executor.program.traced.shapes.weights[position] for position in sorted(code.gradients)]
     totals = [jnp.zeros(shape.shape, wide_type(shape.dtype), device=device) for shape in shapes]
-    lowered = jax.jit(run, donate_argnums=0, out_shardings=jax.sharding.SingleDeviceSharding(device)).lower(
+    lowered = jax.jit(run, donate_argnums=0, out_shardings=jax.sharding.make_single_device_sharding(device)).lower(
         totals, inputs, loads
     )
     compiled, stores = lowered.compile(compiler_options(executor.program, executor.devices)), {}

@@ -118,7 +118,8 @@ class Home:
 
     def fill(self, source: HeldArray | Readable) -> ShardedArray:
         """A copy of `source` in this home's type, in buffers of its own. Each process reads only its own regions."""
-        if isinstance(source, ShardedArray) and self._suits(source.stored):
+        # JAX 0.12 cannot copy an array that a program has left in host memory.
+        if isinstance(source, ShardedArray) and self._suits(source.stored) and not self.offloaded:
             return self.holding(jax.device_put(source.stored, self.sharding, may_alias=False).block_until_ready())
         readable = source.whole() if isinstance(source, HeldArray) else source
 

@@ -17,8 +17,8 @@ TWO_WAYS = {"model": 2}
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.01, eps=1e-3))
 
 
-def train_both(model, layout):
-    batch = pairs(12)
+def train_both(model, layout, rows=12):
+    batch = pairs(rows)
     trainer = Trainer(model, mse, OPTIMIZER, micro_batches=4, layout=layout)
     loop = PlainLoop(model, mse, OPTIMIZER, 4)
     for _ in range(2):
@@ -63,7 +63,8 @@ def test_scanned_layers_with_replicas(schedule):
 
 def test_an_axis_that_does_not_divide_is_padded_and_files_do_not_show_it(tmp_path):
     model = two_blocks(hidden=7, norm=True, axis="model")
-    trainer, _ = train_both(model, Layout(split=2, stage_mesh={"model": 4}, offload=["optimizer"]))
+    # Over three rows, BatchNorm magnifies float32's rounding to the size of the tolerance.
+    trainer, _ = train_both(model, Layout(split=2, stage_mesh={"model": 4}, offload=["optimizer"]), rows=48)
     assert shard_shapes(trainer)["layers/1/up/kernel"] == (4, 2)
     trainer.save(tmp_path / "saved")
     (other := Trainer(model, mse, OPTIMIZER, micro_batches=4)).restore(tmp_path / "saved")
