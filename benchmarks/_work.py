@@ -1,7 +1,7 @@
 """The work that every rival does: the same starting weights, the same batch, the same optimizer. NumPy only."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from math import prod
 from typing import SupportsFloat
 
@@ -20,6 +20,7 @@ class Work:
         flops: Of the matmuls and convolutions in one update, recomputation included.
         eps: That of Keras's Adam, or None for SGD.
         reduction: How the micro-batches' gradients combine.
+        config: What a Llama's `config.json` would say.
     """
 
     model: str
@@ -34,6 +35,7 @@ class Work:
     dropout: float = 0.0
     checkpoints: int = 0
     half: bool = False
+    config: Mapping[str, object] = field(default_factory=dict)
 
 
 LOSS_SCALE = 256.0
@@ -104,12 +106,43 @@ def transformer(reduction: str) -> Work:
     return Work("transformer", {}, ids[:, :-1], ids[:, 1:], flops, 1e-4, 1e-7, micro_batches=8, reduction=reduction)
 
 
+def finetune(layers: int = 4, vocabulary: int = 4096, tokens: int = 128) -> Work:
+    """A Llama with SmolLM2-135M's widths and tied embedding, with every weight trained."""
+    width, mlp_width, heads, key_value_heads = 576, 1536, 9, 3
+    config = {
+        "model_type": "llama",
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": mlp_width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_value_heads,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 100_000,
+        "tie_word_embeddings": True,
+    }
+    keys = key_value_heads * width // heads
+    matrices = {
+        "embed_tokens/embedding": (vocabulary, width),
+        **{f"blocks/self_attn/{name}_proj/kernel": (layers, width, width) for name in "qo"},
+        **{f"blocks/self_attn/{name}_proj/kernel": (layers, width, keys) for name in "kv"},
+        **{f"blocks/mlp/{name}_proj/kernel": (layers, width, mlp_width) for name in ("gate", "up")},
+        "blocks/mlp/down_proj/kernel": (layers, mlp_width, width),
+    }
+    norms = {f"blocks/{name}_layernorm/scale": np.ones((layers, width), "f4") for name in ("input", "post_attention")}
+    weights = _weights(matrices) | norms | {"norm/scale": np.ones(width, "f4")}
+    ids = np.random.default_rng(1).integers(0, vocabulary, (8, tokens + 1), "i4")
+    flops = 3 * 2 * len(ids) * tokens * (sum(map(prod, matrices.values())) + 2 * layers * tokens * width)
+    return Work("finetune", weights, ids[:, :-1], ids[:, 1:], flops, 5e-5, 1e-7, micro_batches=4, config=config)
+
+
 WORKS: dict[str, Callable[[], Work]] = {
     "lstm_split": lstm_split,
     "imdb": imdb,
     "fashion_float32": fashion_cnn,
     "fashion_mixed": lambda: fashion_cnn(half=True),
     "blocks": blocks,
+    "finetune": finetune,
     "small_step": lambda: blocks(micro_batches=1, rows=160, count=2),
     "tiny_blocks": lambda: blocks(rows=16, width=32),
     "medium_blocks": lambda: blocks(rows=32, width=128),

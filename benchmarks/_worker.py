@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, NamedTuple
 
-from benchmarks._work import WORKS
+from benchmarks._work import WORKS, Step
 
 CHECKED_UPDATES = 3
 
@@ -26,28 +26,56 @@ class Rival(NamedTuple):
     library: str
     options: Mapping[str, object]
     setup: Mapping[str, object] | None = None
+    environment: Mapping[str, str] | None = None
+
+
+class Start(NamedTuple):
+    seconds: float  # from building the model to the end of its first update
+    peak_bytes: int  # the growth by the end of the checked updates
 
 
 class Worker:
-    """Attributes:
-    seconds: For one update, in each round so far.
-    first_seconds: From building the model to the end of its first update, so mostly compilation.
-    losses, peak_bytes, temporary_bytes: Known after `finish`.
+    """Its compilation caches on disk start empty. JAX's is only written if there is to be a `second_run`.
+
+    Attributes:
+        seconds: For one update, in each round so far.
+        first_seconds: From building the model to the end of its first update, so mostly compilation.
+        losses, peak_bytes, temporary_bytes: Known after `finish`. The peak is its growth in this one process.
+        second_run: Known after `finish`, if asked for: the start of a new process, on the caches that this one filled.
     """
 
-    def __init__(self, python: str, work: str, rival: Rival) -> None:
+    def __init__(self, python: str, work: str, rival: Rival, second_run: bool = False) -> None:
         self.rival, self.seconds = rival, list[float]()
+        self.second_run: Start | None = None
+        self._command = [python, "-m", "benchmarks._worker", json.dumps([work, *rival])]
+        self._caches, self._runs_twice = TemporaryDirectory(), second_run
+        self.first_seconds = self._start().seconds
+
+    def _start(self) -> Start:
+        environment = {
+            "JAX_PLATFORMS": "cpu",
+            "JAX_ENABLE_COMPILATION_CACHE": str(self._runs_twice),
+            "JAX_COMPILATION_CACHE_DIR": f"{self._caches.name}/jax",
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            "TORCHINDUCTOR_CACHE_DIR": f"{self._caches.name}/inductor",
+            "TMPDIR": self._caches.name,  # inductor keeps its precompiled headers there, whatever its cache folder
+        }
         self._log = TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
-            [python, "-m", "benchmarks._worker", json.dumps([work, *rival])],
+            self._command,
             cwd=Path(__file__).parents[1],
-            env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_PLATFORMS": "cpu"},
+            env={**os.environ, **environment, **(self.rival.environment or {})},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
         )
-        self.version, self.flops, self.first_seconds = self._ask(None)
+        self.version, self.flops, *start = self._ask(None)
+        return Start(*start)
+
+    def _stop(self) -> None:
+        self._process.communicate()
+        self._log.close()
 
     def _ask(self, question: float | None) -> Any:
         assert self._process.stdin and self._process.stdout  # noqa: PT018
@@ -62,12 +90,20 @@ class Worker:
 
     def finish(self) -> None:
         self.losses, self.peak_bytes, self.temporary_bytes = self._ask(0)
-        self._process.communicate()
-        self._log.close()
+        self._stop()
+        if self._runs_twice:
+            self.second_run = self._start()
+            self._stop()
+        self._caches.cleanup()
 
 
 def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _close(step: Step) -> None:
+    if hasattr(step, "close"):
+        step.close()
 
 
 def _serve(name: str, rival: Rival, answer: Callable[[object], None]) -> None:
@@ -81,19 +117,24 @@ def _serve(name: str, rival: Rival, answer: Callable[[object], None]) -> None:
     losses += [float(step()) for _ in range(CHECKED_UPDATES - 1)]
     package = "jax" if rival.library in ("ipujax", "flax") else rival.library
     input()
-    answer([f"{package} {version(package)}", work.flops, first_seconds])
+    answer([f"{package} {version(package)}", work.flops, first_seconds, _peak_bytes() - before])
 
-    while seconds := json.loads(input()):
+    while (question := sys.stdin.readline()) and (seconds := json.loads(question)):
         start, updates = time.perf_counter(), 0
         while (spent := time.perf_counter() - start) < seconds or not updates:
             float(step())  # like a loop that logs, it waits for every loss
             updates += 1
         answer(spent / updates)
 
+    if not question:  # a second run is only asked to start
+        _close(step)
+        return
     memory = [_peak_bytes() - before, step.temporary_bytes() if hasattr(step, "temporary_bytes") else None]
     if work.dropout:  # no two libraries draw the same masks
+        _close(step)
         step = build(replace(work, dropout=0.0), **rival.options)
         losses = [float(step()) for _ in range(CHECKED_UPDATES)]
+    _close(step)
     answer([losses, *memory])
 
 

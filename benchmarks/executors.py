@@ -23,7 +23,7 @@ parser.add_argument("--rounds", type=int, default=7, help="turns for each rival;
 parser.add_argument("--seconds", type=float, default=1.0, help="the least length of a turn; default: %(default)s")
 parser.add_argument("--starts", type=int, default=3, help="how often the whole race is run; default: %(default)s")
 parser.add_argument("--without", nargs="+", default=[], choices=EXECUTORS, help="leave these out")
-parser.set_defaults(also=None)
+parser.set_defaults(also=None, second_run=False)
 
 
 def rivals_on(stages: int) -> list[Rival]:

@@ -14,6 +14,8 @@ from benchmarks._work import LOSS_SCALE, Step, Work
 from experiments import fashion_cnn as fashion_program
 from experiments import imdb as imdb_program
 from experiments import lstm_split as lstm_program
+from experiments._llama import Llama
+from experiments._llama_config import parse_config
 
 
 class Training:
@@ -76,9 +78,15 @@ def blocks(work: Work, **layout: Any) -> Step:
     return Training(model, squared_error, work, layout)
 
 
-def transformer(work: Work, **layout: Any) -> Step:
-    def loss_fn(model: ipujax.models.Transformer, batch: Batch) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(model(batch[0]), batch[1]).mean()
+def _next_token_loss(model: ipujax.models.Transformer | Llama, batch: Batch) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(model(batch[0]), batch[1]).mean()
 
+
+def transformer(work: Work, **layout: Any) -> Step:
     model = ipujax.models.Transformer(2000, 64, layers=16, features=256, rngs=nnx.Rngs(0))
-    return Training(model, loss_fn, work, layout)
+    return Training(model, _next_token_loss, work, layout)
+
+
+def finetune(work: Work, **layout: object) -> Step:
+    model = nnx.eval_shape(lambda: Llama(parse_config(work.config), rngs=nnx.Rngs(0)))
+    return Training(model, _next_token_loss, work, layout)

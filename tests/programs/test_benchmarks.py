@@ -9,12 +9,27 @@ from benchmarks import peers
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("work", ["small_step", "fashion_float32", "imdb"])
-def test_ipujax_and_hand_written_flax_compute_the_same_losses(work):
-    table = run_python("-m", "benchmarks.peers", work, "--rounds=1", "--without", "torch", "keras", env=STOCK_COMPILER)
+@pytest.mark.parametrize(
+    ("work", "options", "ours"),
+    [
+        ("small_step", ["--second-run"], ["one device"]),
+        ("fashion_float32", [], ["one device", "no kernels"]),
+        ("imdb", ["--only", "two stages", "Flax"], ["two replicas", "two stages"]),
+    ],
+    ids=["small_step", "fashion_float32", "imdb"],
+)
+def test_ipujax_and_hand_written_flax_compute_the_same_losses(work, options, ours):
+    briefly = ["--rounds=1", "--seconds=0.01", "--without", "torch", "keras"]
+    table = run_python("-m", "benchmarks.peers", work, *briefly, *options, env=STOCK_COMPILER)
     gaps = {row[:28].strip(): float(row.split()[-1]) for row in table.splitlines()[3:]}
-    assert list(gaps) == [rival.name for rival in peers.RIVALS[work] if rival.library in ("ipujax", "flax")]
+    assert list(gaps) == [*(f"ipujax, {name}" for name in ours), "Flax"]
     assert max(gaps.values()) < 1e-3
+    assert ("second s  second MiB" in table) == ("--second-run" in options)
+
+
+def test_leaving_out_torch_leaves_out_transformers_too():
+    rivals = peers.chosen("finetune", peers.parser.parse_args(["--without", "torch"]))
+    assert {rival.library for rival in rivals} == {"ipujax"}
 
 
 @pytest.mark.slow
