@@ -58,15 +58,22 @@ def scan_segments(
     steps: int,
     checkpoints: int,
     reverse: bool = False,
+    rebuilds_itself: bool = False,
 ) -> tuple[Carry, Y]:
-    """Threads `carry` through `segment(carry, slice_of_xs, its_length)` and joins the outputs."""
+    """Threads `carry` through `segment(carry, slice_of_xs, its_length)` and joins the outputs.
+
+    The backward pass runs each segment again, unless that has a gradient of its own which `rebuilds_itself`.
+    """
     segments = min(whole_number("checkpoints", checkpoints, minimum=0) + 1, steps)
     if segments <= 1:
         return segment(carry, xs, steps)
 
     def run(carry: Carry, start: int, count: int, size: int) -> tuple[Carry, Y]:
+        def sized(carry: Carry, inputs: X) -> tuple[Carry, Y]:
+            return segment(carry, inputs, size)
+
         # Only as the body of a scan does jax.checkpoint reliably lower XLA's memory.
-        body = jax.checkpoint(lambda carry, inputs: segment(carry, inputs, size), prevent_cse=False)
+        body = sized if rebuilds_itself else jax.checkpoint(sized, prevent_cse=False)
         inputs = jax.tree.map(lambda x: x[start : start + count * size].reshape(count, size, *x.shape[1:]), xs)
         carry, ys = jax.lax.scan(body, carry, inputs, length=count, reverse=reverse)
         return carry, jax.tree.map(lambda y: y.reshape(count * size, *y.shape[2:]), ys)

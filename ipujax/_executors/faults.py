@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, primitives
 
+from ipujax._fusible import fusible_p
 from ipujax._graph.equations import FlatJaxpr, Values, bind, flatten, read, run, scan_operands, shape_of
 from ipujax._graph.source import source_line
 
@@ -126,10 +127,10 @@ class Watcher:
         return None
 
     def _enter(self, equation: JaxprEqn, operands: list[jax.Array]) -> list[Watched] | None:
-        """Runs the inside of a loop, branch or remat. None for any other operation."""
+        """Runs the inside of a loop, branch, remat or fusible piece. None for any other operation."""
         primitive, parameters = equation.primitive, equation.params
         inside = partial(flatten, final=True)
-        if primitive is primitives.remat_p:
+        if primitive in (primitives.remat_p, fusible_p):
             return self._evaluate(inside(parameters["jaxpr"]), operands)
         if primitive is primitives.cond_p:
             return self._evaluate(inside(parameters["branches"][int(operands[0])]), operands[1:])

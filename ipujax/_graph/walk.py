@@ -18,7 +18,7 @@ from ipujax._graph.equations import (
     shape_of,
 )
 
-Replacement = Callable[[JaxprEqn, list[jax.Array]], jax.Array]
+Replacement = Callable[[JaxprEqn, list[jax.Array]], jax.Array | list[jax.Array]]
 # Computes an equation from its operands, and from those of its parameters that are rewritten programs.
 Rebinding = Callable[[JaxprEqn, list[jax.Array], dict[str, object]], list[jax.Array]]
 
@@ -54,9 +54,9 @@ def replacing(
 
     def apply(equation: JaxprEqn, arguments: list[jax.Array]) -> list[jax.Array]:
         if is_target(equation):
-            return [replacement(equation, arguments)]
+            return jax.tree.leaves(replacement(equation, arguments))
         if affected([equation]):
-            return bind(equation, arguments, **_rewritten(equation, rewrite))
+            equation = equation.replace(params=equation.params | _rewritten(equation, rewrite))
         return list(otherwise(equation, arguments))
 
     return apply

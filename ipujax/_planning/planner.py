@@ -28,7 +28,7 @@ from ipujax._planning.partition import summed, summed_once, trade_offs
 from ipujax._planning.stages import summarise_stages
 from ipujax._precision import overflow_in_training
 from ipujax._reports.stages import StageSummary
-from ipujax._rewrites.cpu import speed_up_for_cpu
+from ipujax._rewrites.cpu import speed_up_matmuls
 from ipujax._rewrites.extremes import pin_compared_values
 from ipujax._rewrites.overflow import apply_overflow
 from ipujax._rewrites.precision import apply_precision
@@ -158,7 +158,7 @@ class Planner:
         precision = self.outline.rule.precision
         overflow = overflow_in_training(precision) if self.traced.training else precision.overflow
         flat = apply_overflow(apply_precision(flat, precision, platform), overflow, platform)
-        return pin_compared_values(speed_up_for_cpu(flat) if platform == "cpu" else flat)
+        return pin_compared_values(speed_up_matmuls(flat) if platform == "cpu" else flat)
 
     def _assemble(self, layout: Layout, passes: Passes) -> Executor:
         pacing = self.pacing(layout, len(passes.stages))

@@ -11,10 +11,12 @@ import numpy as np
 
 from ipujax._executors.options import compiler_options
 from ipujax._executors.protocol import Executor
+from ipujax._graph.equations import bind, run
 from ipujax._graph.phases import PhaseCode
 from ipujax._graph.traced import Input, Role
 from ipujax._profiling.updates import TimedUpdate, median_run
 from ipujax._reports.bars import Activity, Bar
+from ipujax._rewrites.cpu import running_on
 from ipujax._running.batch import Batch
 from ipujax._running.runner import Runner
 from ipujax._state.arrays import HeldArray, as_source
@@ -85,14 +87,18 @@ def _time_phases(runner: Runner, executor: Executor, batch: Batch) -> _Parts:
 def _time_phase(
     executor: Executor, code: PhaseCode, inputs: dict[Input, jax.Array], loads: dict[Link, Arrays], device: jax.Device
 ) -> tuple[float, dict[Link, Arrays]]:
-    def run(totals: Arrays, inputs: dict[Input, jax.Array], loads: dict[Link, Arrays]) -> tuple[Arrays, object, object]:
-        made = code.execute(inputs.__getitem__, loads.__getitem__)
+    def phase(
+        totals: Arrays, inputs: dict[Input, jax.Array], loads: dict[Link, Arrays]
+    ) -> tuple[Arrays, object, object]:
+        made = code.execute(
+            inputs.__getitem__, loads.__getitem__, partial(run, apply=running_on(device.platform, bind))
+        )
         added = [total + gradient for total, gradient in zip(totals, made.gradients.values(), strict=True)]
         return added, made.stores, (made.writes, made.results)
 
     shapes = [executor.program.traced.shapes.weights[position] for position in sorted(code.gradients)]
     totals = [jnp.zeros(shape.shape, wide_type(shape.dtype), device=device) for shape in shapes]
-    lowered = jax.jit(run, donate_argnums=0, out_shardings=jax.sharding.make_single_device_sharding(device)).lower(
+    lowered = jax.jit(phase, donate_argnums=0, out_shardings=jax.sharding.make_single_device_sharding(device)).lower(
         totals, inputs, loads
     )
     compiled, stores = lowered.compile(compiler_options(executor.program, executor.devices)), {}

@@ -1,26 +1,55 @@
-"""Puts matmuls and convolutions in the forms that run quickly on a CPU. Results stay the same, to rounding."""
+"""Puts operations in the forms that run quickly on a CPU. Results stay the same, to rounding."""
 
 import jax
 from jax.extend.core import JaxprEqn, primitives
 
-from ipujax._graph.equations import FlatJaxpr
-from ipujax._graph.walk import replace_operations
+from ipujax._graph.equations import FlatJaxpr, Rule
+from ipujax._graph.walk import replace_operations, replacing
 from ipujax._rewrites.convolution import convolve
+from ipujax._rewrites.kernels.convolution import fits_convolution_kernel, run_convolution_kernel
+from ipujax._rewrites.kernels.library import load_kernels
+from ipujax._rewrites.kernels.lstm import fits_lstm_kernel, run_lstm_kernel
 from ipujax._rewrites.matmul import contracts_rows, multiply_rows
 from ipujax._rewrites.partials import PARTIAL_SUM_SCOPE
 
 
-def speed_up_for_cpu(flat: FlatJaxpr) -> FlatJaxpr:
-    return replace_operations(flat, _is_slow, lambda: _quick_form)
+def speed_up_matmuls(flat: FlatJaxpr) -> FlatJaxpr:
+    return replace_operations(flat, contracts_rows, lambda: _quick_matmul)
 
 
-def _is_slow(equation: JaxprEqn) -> bool:
-    return equation.primitive is primitives.conv_general_dilated_p or contracts_rows(equation)
+def running_on(platform: str, otherwise: Rule, *, is_split: bool = False) -> Rule:
+    """The rule by which an executor runs a phase. It comes last, so plans and traps never see a kernel.
+
+    Args:
+        is_split: Whether a stage mesh splits the phase. The compiler cannot split a kernel.
+    """
+
+    def fits_kernel(equation: JaxprEqn) -> bool:
+        fits = fits_lstm_kernel(equation) or fits_convolution_kernel(equation)
+        return fits and not is_split and not _is_partial_sum(equation) and load_kernels() is not None
+
+    def is_slow(equation: JaxprEqn) -> bool:
+        return _is_convolution(equation) or fits_kernel(equation)
+
+    def quick_form(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array | list[jax.Array]:
+        if fits_kernel(equation) and (kernels := load_kernels()):
+            return (run_convolution_kernel if _is_convolution(equation) else run_lstm_kernel)(
+                kernels, equation, operands
+            )
+        lhs, rhs = operands
+        return convolve(lhs, rhs, equation.params, matmul_allowed=not _is_partial_sum(equation))
+
+    return replacing(is_slow, lambda: quick_form, otherwise) if platform == "cpu" else otherwise
 
 
-def _quick_form(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array:
+def _quick_matmul(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array:
     lhs, rhs = operands
-    if equation.primitive is primitives.dot_general_p:
-        return multiply_rows(lhs, rhs, equation.params)
-    is_partial_sum = PARTIAL_SUM_SCOPE in str(equation.source_info.name_stack)
-    return convolve(lhs, rhs, equation.params, matmul_allowed=not is_partial_sum)
+    return multiply_rows(lhs, rhs, equation.params)
+
+
+def _is_convolution(equation: JaxprEqn) -> bool:
+    return equation.primitive is primitives.conv_general_dilated_p
+
+
+def _is_partial_sum(equation: JaxprEqn) -> bool:
+    return PARTIAL_SUM_SCOPE in str(equation.source_info.name_stack)

@@ -8,7 +8,8 @@ from flax import nnx
 
 from ipujax._checks import flag, whole_number
 from ipujax._scan import scan_segments
-from ipujax.nn._recurrence import State, recur
+from ipujax.nn._passes import Given, State
+from ipujax.nn._recurrence import recur
 
 
 class LSTM(nnx.Module):
@@ -21,7 +22,8 @@ class LSTM(nnx.Module):
     Args:
         in_features, hidden_features: The sizes of an input and of the state.
         dropout: The share of input features dropped in training, with one mask for all time steps.
-        checkpoints: States kept for the backward pass, which rebuilds the steps between them.
+        checkpoints: States kept for the backward pass, which rebuilds the steps between them. With
+            `return_sequences` it keeps the outputs too, and rebuilds from them, which is quicker.
         return_sequences: Returns every step's output, [batch, time, H], rather than the last, [batch, H].
         return_state: Returns `(output, h, c)`.
     """
@@ -62,14 +64,16 @@ class LSTM(nnx.Module):
             found = [jnp.shape(part) for part in initial_state]
             raise ValueError(f"initial_state must be (h, c), each of shape {shape}; got shapes {found}.")
 
-        # Without the barrier XLA would move the transpose into the loop.
-        weights = jax.lax.optimization_barrier(jnp.concatenate([kernel, recurrent], dtype=dtype).T)
+        weights = kernel.astype(dtype), recurrent.astype(dtype), bias.astype(dtype)
+        from_outputs = self.return_sequences and self.checkpoints > 0
 
         def segment(state: State, steps: jax.Array, _: int) -> tuple[State, jax.Array | None]:
-            return recur(self.return_sequences, weights, bias.astype(dtype), steps.astype(dtype), state)
+            return recur(self.return_sequences, from_outputs, Given(*weights, steps, *state))
 
-        steps = jnp.swapaxes(self.dropout(inputs), 0, 1)
+        steps = jnp.swapaxes(self.dropout(inputs), 0, 1).astype(dtype)
         start = (jnp.asarray(initial_state[0], dtype), jnp.asarray(initial_state[1], dtype))
-        (h, c), outputs = scan_segments(segment, start, steps, len(steps), self.checkpoints)
+        (h, c), outputs = scan_segments(
+            segment, start, steps, len(steps), self.checkpoints, rebuilds_itself=from_outputs
+        )
         output = h if outputs is None else jnp.swapaxes(outputs, 0, 1)
         return (output, h, c) if self.return_state else output

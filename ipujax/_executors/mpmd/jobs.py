@@ -22,6 +22,7 @@ from ipujax._graph.phases import PhaseCode
 from ipujax._graph.streaming import streaming
 from ipujax._graph.traced import Input, Role
 from ipujax._graph.walk import replacing
+from ipujax._rewrites.cpu import running_on
 from ipujax._state.arrays import Home
 from ipujax.schedules._tasks import Link, Phase, label_of
 
@@ -110,7 +111,8 @@ class JobProgram:
         return [*(held[key] for key in self.changes), *stored]
 
     def _rule_for(self, code: PhaseCode, rows: dict[int, jax.Array]) -> Rule:
-        rule, axes = _streaming_from(rows, code), self._columns.stage_mesh
+        axes, platform = self._columns.stage_mesh, self._columns.devices.flat[0].platform
+        rule = running_on(platform, _streaming_from(rows, code), is_split=bool(axes))
         if not axes:
             return rule
         return replacing(is_constraint, lambda: lambda mark, operands: constrain(mark, operands[0], axes), rule)

@@ -27,6 +27,7 @@ from ipujax._graph.phases import PhaseCode
 from ipujax._graph.staged import StagedProgram
 from ipujax._graph.streaming import streaming
 from ipujax._graph.traced import Input, Role, Weighting
+from ipujax._rewrites.cpu import running_on
 from ipujax._state.train_state import TrainState
 from ipujax._state.update_rule import BatchOutcome
 from ipujax.optim._trees import wide_type
@@ -144,7 +145,7 @@ class Pipeline:
 
         def run_job(phases: tuple[Phase, ...], carry: Carry, micro_batch: jax.Array) -> Carry:
             micro_batch = announce(label_of(phases), micro_batch) if phases and is_named else micro_batch
-            return self._run_job(phases, fetch, carry, micro_batch)
+            return self._run_job(platform, phases, fetch, carry, micro_batch)
 
         branches = [partial(run_job, phases) for phases in kinds]
 
@@ -174,7 +175,9 @@ class Pipeline:
             table[tick, device, lane] = kinds.setdefault(phases, len(kinds)), micro_batch
         return list(kinds), table
 
-    def _run_job(self, phases: tuple[Phase, ...], fetch: Fetch, carry: Carry, micro_batch: jax.Array) -> Carry:
+    def _run_job(
+        self, platform: str, phases: tuple[Phase, ...], fetch: Fetch, carry: Carry, micro_batch: jax.Array
+    ) -> Carry:
         handed: dict[Link, Sequence[jax.Array]] = {}
 
         def load(link: Link) -> Sequence[jax.Array]:
@@ -187,7 +190,7 @@ class Pipeline:
             code, device = self.codes[phase], self.schedule.mapping[phase.stage]
             select = partial(fetch, carry, device)
             batch = {var: partial(select, source=own) for var, own in code.inputs.items() if own.role is Role.BATCH}
-            runner = partial(run, apply=streaming(batch, micro_batch, code.equations))
+            runner = partial(run, apply=running_on(platform, streaming(batch, micro_batch, code.equations)))
             with jax.named_scope(label_of([phase])):
                 made = code.execute(partial(select, micro_batch), load, runner)
             for link in code.stores:

@@ -1,0 +1,52 @@
+"""An operation that keeps some JAX code in one piece, so that a kernel can later stand in for it.
+
+JAX splits and prunes a `jit` as it differentiates, so the piece would no longer have the kernel's operands. This
+operation has no such rules. Everything but a kernel sees the code inside: it is what is run, mapped and counted.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import jax
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+Operands = TypeVar("Operands")
+Results = TypeVar("Results")
+
+fusible_p = Primitive("ipujax_fusible")
+fusible_p.multiple_results = True
+
+
+def fusible(kernel: str, function: Callable[[Operands], Results], operands: Operands) -> Results:
+    """`function(operands)`, for pytrees of floating-point arrays. It must close over no traced value."""
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(operands)
+    (leaves, operand_tree), result_tree = jax.tree.flatten(operands), jax.tree.structure(shapes)
+    results = fusible_p.bind(*leaves, kernel=kernel, jaxpr=jaxpr, operand_tree=operand_tree, result_tree=result_tree)
+    return result_tree.unflatten(results)
+
+
+def _run(*operands: jax.Array, jaxpr: ClosedJaxpr, **_: object) -> list[jax.Array]:
+    return jaxpr_as_fun(jaxpr)(*operands)
+
+
+def _differentiate(
+    operands: Sequence[jax.Array], tangents: Sequence[jax.Array], *, jaxpr: ClosedJaxpr, **_: object
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    return jax.jvp(partial(_run, jaxpr=jaxpr), tuple(operands), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+def _map(
+    axis: object, operands: Sequence[jax.Array], axes: Sequence[int | None], *, jaxpr: ClosedJaxpr, **_: object
+) -> tuple[list[jax.Array], list[int | None]]:
+    if all(each is None for each in axes):
+        return _run(*operands, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
+    return jax.vmap(partial(_run, jaxpr=jaxpr), tuple(axes))(*operands), [0] * len(jaxpr.out_avals)
+
+
+fusible_p.def_impl(_run)
+fusible_p.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
+mlir.register_lowering(fusible_p, mlir.lower_fun(_run, multiple_results=True))
+ad.primitive_jvps[fusible_p] = _differentiate
+batching.fancy_primitive_batchers[fusible_p] = _map

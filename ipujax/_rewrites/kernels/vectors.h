@@ -1,0 +1,63 @@
+// Vectors as wide as the processor's, in the syntax that GCC and Clang share.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+using Index = int64_t;
+
+// A tile of a product is kTileRows by two vectors, and must fit the registers with three to spare.
+#if defined(__AVX512F__)
+constexpr Index kLanes = 16, kTileRows = 8;
+#elif defined(__AVX__)
+constexpr Index kLanes = 8, kTileRows = 6;
+#elif defined(__aarch64__)
+constexpr Index kLanes = 4, kTileRows = 8;
+#else
+constexpr Index kLanes = 4, kTileRows = 6;
+#endif
+
+using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
+using VectorBits = uint32_t __attribute__((vector_size(sizeof(Vector))));
+
+// `available` floats are left in the array. Lanes past them read as zero, and are not written.
+inline Vector load(const float* from, Index available = kLanes) {
+  if (available >= kLanes) {
+    Vector whole;
+    std::memcpy(&whole, from, sizeof(Vector));
+    return whole;
+  }
+  Vector part{};
+  if (available > 0) std::memcpy(&part, from, available * sizeof(float));
+  return part;
+}
+
+inline void store(float* to, Vector value, Index available = kLanes) {
+  if (available >= kLanes) {
+    std::memcpy(to, &value, sizeof(Vector));
+  } else if (available > 0) {
+    Vector part = value;  // only this copy need be in memory
+    std::memcpy(to, &part, available * sizeof(float));
+  }
+}
+
+inline void copy(float* to, const float* from, Index count) { std::memcpy(to, from, count * sizeof(float)); }
+
+inline void clear(float* to, Index count) { std::memset(to, 0, count * sizeof(float)); }
+
+// tanh(x) = m / (m + 2), where m = exp(2x) - 1. It is good to a few units in the last place, and NaN stays NaN.
+inline Vector tanh_of(Vector x) {
+  constexpr float kFlat = 10, kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  constexpr float kRounder = 12582912;  // adding 1.5 * 2^23 leaves a whole number, in the lowest bits
+  x = x > kFlat ? Vector{} + kFlat : x;
+  x = x < -kFlat ? Vector{} - kFlat : x;
+  // 2x = n ln 2 + r, with r small enough for a short Taylor series.
+  Vector shifted = x * (2 * kLog2E) + kRounder, n = shifted - kRounder;
+  Vector r = 2 * x - n * kLn2High - n * kLn2Low;
+  Vector series = 1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)))));
+  Vector power = (Vector)(((VectorBits)shifted + 127) << 23);  // 2^n
+  Vector m = power * (r + r * r * series) + (power - 1);
+  return m / (m + 2);
+}
+
+inline Vector sigmoid_of(Vector x) { return 0.5f * tanh_of(0.5f * x) + 0.5f; }
