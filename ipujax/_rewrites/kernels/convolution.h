@@ -31,9 +31,10 @@ struct Blocks {
   static constexpr Index kPixels = 128;
 
   ConvolutionSizes n;
-  Index rows, images, bands, count, pixels;            // rows, images and pixels are the most in a block
-  Index padded_row, padded_image, padded_block;  // in floats
-  float* padded;                                 // a block for each member of the team
+  Index rows, images;  // the most in a block
+  Index bands, count;  // the blocks in an image, and in all
+  Index pixels, padded_row, padded_image, padded_block;
+  float* padded;  // a block for each member of the team
   const Index *pixel_offsets, *tap_offsets;
 
   Blocks(ConvolutionSizes n, Workspace& workspace)
@@ -45,7 +46,7 @@ struct Blocks {
         pixels(images * rows * n.across.output),
         padded_row(n.across.span(n.across.output) * n.channels),
         padded_image(n.down.span(rows) * padded_row),
-        padded_block(divide_up(images * padded_image, kPanelWidth) * kPanelWidth),
+        padded_block(divide_up(images * padded_image, kLanes) * kLanes),
         padded(workspace.take(n.team * padded_block)) {
     pixel_offsets = workspace.table(pixels, [&](Index pixel) {
       Index x = pixel % n.across.output, y = pixel / n.across.output % rows, image = pixel / n.across.output / rows;
@@ -105,7 +106,7 @@ struct Convolution {
   Convolution(Sizes n, Workspace& workspace) : n(n), blocks(n, workspace), kernel(workspace, n.taps(), n.features) {}
 
   void run(const Team& team, const Arrays& a) const {
-    kernel.fill(team, a.kernel, n.taps());
+    kernel.fill(team, a.kernel);
     Index parts = std::min(blocks.count, 8 * team.size);
     team.share(parts, [&](Index part, Index member) {
       Range own = Range{0, blocks.count}.part(part, parts);
@@ -130,24 +131,25 @@ struct KernelGradient {
 
   Sizes n;
   Blocks blocks;
-  Index panels, groups, size;
+  Index panel_width, panels, groups, size;
   Panels d_outputs;  // one panel for each member of the team
   float* later_sums;  // the first group's is the result
 
   KernelGradient(Sizes n, Workspace& workspace)
       : n(n),
         blocks(n, workspace),
-        panels(divide_up(n.features, kPanelWidth)),
+        panel_width(panel_width_for(n.features)),
+        panels(divide_up(n.features, panel_width)),
         groups(std::clamp<Index>(kItems / panels, 1, blocks.count)),
         size(n.taps() * n.features),
-        d_outputs(workspace, blocks.pixels, n.team * kPanelWidth),
+        d_outputs(workspace, blocks.pixels, n.team * panel_width, panel_width),
         later_sums(workspace.take((groups - 1) * size)) {}
 
   void run(const Team& team, const Arrays& a) const {
     team.share(groups * panels, [&](Index item, Index member) {
-      Index group = item / panels, column = item % panels * kPanelWidth;
+      Index group = item / panels, column = item % panels * panel_width;
       float* sum = (group ? later_sums + (group - 1) * size : a.d_kernel) + column;
-      Panels d_output = d_outputs.borrow(member, std::min(kPanelWidth, n.features - column));
+      Panels d_output = d_outputs.borrow(member, std::min(panel_width, n.features - column));
       Range own = Range{0, blocks.count}.part(group, groups);
       for (Index which = own.begin; which < own.end; which++) {
         auto [padded, pixels] = blocks.read(a.images, which, member);

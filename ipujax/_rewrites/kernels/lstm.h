@@ -73,8 +73,8 @@ struct LstmWeights {
         columns(workspace.multiples(std::max(n.features, n.hidden), 1)) {}
 
   void fill(const Team& team, const float* kernel_values, const float* recurrent_values) const {
-    kernel.fill(team, kernel_values, n.features);
-    recurrent.fill(team, recurrent_values, n.hidden);
+    kernel.fill(team, kernel_values);
+    recurrent.fill(team, recurrent_values);
   }
 
   Left rows_of_h(const float* h) const { return {h, h_rows, columns, n.hidden}; }
@@ -182,7 +182,7 @@ struct LstmBackward {
   Panels xs, previous_hs, d_logits;  // of a chunk, with a row for each step of each sample
   Index step_stride;
   float* step_logits;  // the gradient of one step's
-  const Index *step_rows, *gate_columns, *chunk_rows, *x_columns, *h_columns, *logit_columns, *zeros;
+  const Index *step_rows, *gate_columns, *x_rows, *x_columns, *h_rows, *h_columns, *logit_rows, *logit_columns, *zeros;
 
   LstmBackward(Sizes n, Workspace& workspace)
       : n(n),
@@ -195,15 +195,17 @@ struct LstmBackward {
         step_logits(workspace.take(n.rows * step_stride)),
         step_rows(workspace.multiples(n.rows, step_stride)),
         gate_columns(workspace.multiples(n.gates(), 1)),
-        chunk_rows(workspace.multiples(n.chunk_rows(), kPanelWidth)),
+        x_rows(xs.row_offsets(workspace)),
         x_columns(xs.column_offsets(workspace)),
+        h_rows(previous_hs.row_offsets(workspace)),
         h_columns(previous_hs.column_offsets(workspace)),
+        logit_rows(d_logits.row_offsets(workspace)),
         logit_columns(d_logits.column_offsets(workspace)),
         zeros(workspace.multiples(n.chunk_rows(), 0)) {}
 
   void run(const Team& team, const Arrays& a) const {
-    kernel_transposed.fill_transposed(team, a.kernel, n.gates());
-    recurrent_transposed.fill_transposed(team, a.recurrent, n.gates());
+    kernel_transposed.fill_transposed(team, a.kernel);
+    recurrent_transposed.fill_transposed(team, a.recurrent);
     copy(a.dh, a.last_dh, n.rows * n.hidden);
     copy(a.dc, a.last_dc, n.rows * n.hidden);
     for (Index which = n.chunks() - 1; which >= 0; which--) {
@@ -214,7 +216,7 @@ struct LstmBackward {
       });
       if (a.d_x) {
         Result d_x{a.d_x + chunk.begin * n.rows * n.features, n.features, Mode::kSet};
-        multiply(team, {d_logits.data, chunk_rows, logit_columns, n.gates()}, count, kernel_transposed, d_x);
+        multiply(team, {d_logits.data, logit_rows, logit_columns, n.gates()}, count, kernel_transposed, d_x);
       }
       if (a.d_kernel) add_weight_gradients(team, a, count, chunk.end == n.steps ? Mode::kSet : Mode::kAdd);
     }
@@ -236,8 +238,8 @@ struct LstmBackward {
 
   void add_weight_gradients(const Team& team, const Arrays& a, Index count, Mode mode) const {
     static constexpr float kOne = 1;  // the input that a bias multiplies
-    multiply(team, {xs.data, x_columns, chunk_rows, count}, n.features, d_logits, {a.d_kernel, n.gates(), mode});
-    multiply(team, {previous_hs.data, h_columns, chunk_rows, count}, n.hidden, d_logits,
+    multiply(team, {xs.data, x_columns, x_rows, count}, n.features, d_logits, {a.d_kernel, n.gates(), mode});
+    multiply(team, {previous_hs.data, h_columns, h_rows, count}, n.hidden, d_logits,
              {a.d_recurrent, n.gates(), mode});
     multiply(team, {&kOne, zeros, zeros, count}, 1, d_logits, {a.d_bias, n.gates(), mode});
   }

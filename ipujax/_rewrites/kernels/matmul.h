@@ -3,40 +3,51 @@
 
 #include "resources.h"
 
-constexpr Index kPanelWidth = 2 * kLanes;
+// As wide as a tile, or narrower if that evens out the panels: a thin last one would be slow.
+inline Index panel_width_for(Index width) {
+  Index vectors = divide_up(std::max<Index>(width, 1), kLanes);
+  return divide_up(vectors, divide_up(vectors, kTileVectors)) * kLanes;
+}
 
-// The right operand, [depth, width], copied into panels of kPanelWidth columns that are each contiguous.
+// The right operand, [depth, width], copied into panels of a few vectors' width that are each contiguous.
 struct Panels {
-  Index width, count, stride;
+  Index depth, width, panel_width, count, stride;
   float* data;
 
+  Panels(Workspace& workspace, Index depth, Index width) : Panels(workspace, depth, width, panel_width_for(width)) {}
+
   // The spare rows keep the panels from competing for the same cache sets.
-  Panels(Workspace& workspace, Index depth, Index width)
-      : width(width),
-        count(divide_up(width, kPanelWidth)),
-        stride((depth + 8) * kPanelWidth),
+  Panels(Workspace& workspace, Index depth, Index width, Index panel_width)
+      : depth(depth),
+        width(width),
+        panel_width(panel_width),
+        count(divide_up(width, panel_width)),
+        stride((depth + 8) * panel_width),
         data(workspace.take(count * stride)) {}
 
   // One panel's memory, as a matrix of its own.
   Panels borrow(Index panel, Index own_width) const {
     Panels one = *this;
-    one.width = own_width, one.count = 1, one.data += panel * stride;
+    one.width = own_width;
+    one.count = 1;
+    one.data += panel * stride;
     return one;
   }
 
-  Index offset_of(Index column) const { return column / kPanelWidth * stride + column % kPanelWidth; }
-
+  // With these two tables it can be a left operand too.
+  const Index* row_offsets(Workspace& workspace) const { return workspace.multiples(depth, panel_width); }
   const Index* column_offsets(Workspace& workspace) const {
-    return workspace.table(width, [this](Index column) { return offset_of(column); });
+    return workspace.table(width, [this](Index column) { return column / panel_width * stride + column % panel_width; });
   }
 
   void set_row(Index row, const float* values) const {
-    for (Index j = 0; j < count * kPanelWidth; j += kLanes) {
-      store(data + offset_of(j) + row * kPanelWidth, load(values + j, width - j));
+    float* to = data + row * panel_width;
+    for (Index first = 0; first < width; first += panel_width, to += stride) {
+      for (Index j = 0; j < panel_width; j += kLanes) store(to + j, load(values + first + j, width - first - j));
     }
   }
 
-  void fill(const Team& team, const float* matrix, Index depth) const {
+  void fill(const Team& team, const float* matrix) const {
     Index parts = divide_up(depth * width, 1 << 15);
     team.share(parts, [&](Index part, Index) {
       Range rows = Range{0, depth}.part(part, parts);
@@ -45,14 +56,14 @@ struct Panels {
   }
 
   // From a matrix of [width, depth].
-  void fill_transposed(const Team& team, const float* matrix, Index depth) const {
+  void fill_transposed(const Team& team, const float* matrix) const {
     team.share(count, [&](Index panel, Index) {
       float* to = data + panel * stride;
-      clear(to, depth * kPanelWidth);
-      for (Index start = 0; start < depth; start += kLanes) {  // a block at a time stays in the cache
-        for (Index j = 0; j < std::min(kPanelWidth, width - panel * kPanelWidth); j++) {
-          const float* from = matrix + (panel * kPanelWidth + j) * depth;
-          for (Index k = start; k < std::min(start + kLanes, depth); k++) to[k * kPanelWidth + j] = from[k];
+      clear(to, depth * panel_width);
+      for (Index start = 0; start < depth; start += 16) {  // a cache line of each source row at a time
+        for (Index j = 0; j < std::min(panel_width, width - panel * panel_width); j++) {
+          const float* from = matrix + (panel * panel_width + j) * depth;
+          for (Index k = start; k < std::min(start + 16, depth); k++) to[k * panel_width + j] = from[k];
         }
       }
     });
@@ -75,62 +86,72 @@ struct Result {
   Mode mode;
 };
 
-// kRows by kVectors of the result, held in registers for the whole depth. Only `width` columns are written.
+#define UNROLLED _Pragma("GCC unroll 8")
+
+// So many rows and vectors of the product with one panel. They stay in registers for the whole depth.
 template <int kRows, int kVectors>
-void multiply_tile(const Left& left, Index first_row, const float* panel, const Result& result, Index width) {
-  const float* rows[kRows];
+void multiply_tile(const Left& left, Index first_row, const Panels& panel, const Result& result) {
+  constexpr Index kAhead = 32 * kLanes;  // the processor's own prefetching stops at the end of each page
+  const float *rows[kRows], *right = panel.data;
+  float* corner = result.data + first_row * result.row_stride;
   Vector sums[kRows][kVectors];
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows; i++) {
+  UNROLLED for (int i = 0; i < kRows; i++) {
     rows[i] = left.data + left.rows[first_row + i];
-    for (int v = 0; v < kVectors; v++) sums[i][v] = Vector{};
-  }
-#pragma GCC unroll 2
-  for (Index k = 0; k < left.depth; k++, panel += kPanelWidth) {
-    Vector right[kVectors];
-    for (int v = 0; v < kVectors; v++) right[v] = load(panel + v * kLanes);
-#pragma GCC unroll 16
-    for (int i = 0; i < kRows; i++) {
-      for (int v = 0; v < kVectors; v++) sums[i][v] += rows[i][left.columns[k]] * right[v];
+    UNROLLED for (int v = 0; v < kVectors; v++) {
+      sums[i][v] = Vector{};
+      __builtin_prefetch(corner + i * result.row_stride + v * kLanes, 1, 2);
     }
   }
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows; i++) {
-#pragma GCC unroll 2
-    for (int v = 0; v < kVectors; v++) {
-      float* to = result.data + (first_row + i) * result.row_stride + v * kLanes;
-      Index available = width - v * kLanes;
-      store(to, result.mode == Mode::kAdd ? sums[i][v] + load(to, available) : sums[i][v], available);
+  for (Index k = 0; k < left.depth; k++, right += panel.panel_width) {
+    Vector factors[kVectors];
+    UNROLLED for (int v = 0; v < kVectors; v++) {
+      factors[v] = load(right + v * kLanes);
+      if (v * sizeof(Vector) % kCacheLine == 0) __builtin_prefetch(right + v * kLanes + kAhead);
+    }
+    UNROLLED for (int i = 0; i < kRows; i++) {
+      UNROLLED for (int v = 0; v < kVectors; v++) sums[i][v] += rows[i][left.columns[k]] * factors[v];
+    }
+  }
+  Vector finished[kRows][kVectors];  // a copy that loops may index, which would force the sums into memory
+  UNROLLED for (int i = 0; i < kRows; i++) UNROLLED for (int v = 0; v < kVectors; v++) finished[i][v] = sums[i][v];
+  bool adds = result.mode == Mode::kAdd;
+  for (Index i = 0, width = panel.width; i < kRows; i++, corner += result.row_stride) {
+    UNROLLED for (int v = 0; v < kVectors; v++) {
+      Index available = v + 1 < kVectors ? kLanes : width - v * kLanes;
+      store(corner + v * kLanes, adds ? finished[i][v] + load(corner + v * kLanes, available) : finished[i][v], available);
     }
   }
 }
 
 // Picks the tile that was compiled for this size.
-template <int kRows = kTileRows>
-void multiply_rows(const Left& left, Range rows, const float* panel, const Result& result, Index width) {
-  if (rows.size() == kRows) {
-    (width > kLanes ? multiply_tile<kRows, 2> : multiply_tile<kRows, 1>)(left, rows.begin, panel, result, width);
-  } else if constexpr (kRows > 1) {
-    multiply_rows<kRows - 1>(left, rows, panel, result, width);
+template <int kRows = kTileRows, int kVectors = kTileVectors>
+void multiply_rows(const Left& left, Range rows, const Panels& panel, const Result& result) {
+  if constexpr (kRows > 1) {
+    if (rows.size() < kRows) return multiply_rows<kRows - 1, kVectors>(left, rows, panel, result);
   }
+  if constexpr (kVectors > 1) {
+    if (panel.width <= (kVectors - 1) * kLanes) return multiply_rows<kRows, kVectors - 1>(left, rows, panel, result);
+  }
+  multiply_tile<kRows, kVectors>(left, rows.begin, panel, result);
 }
 
 // Some rows and panels of left x right, on this thread.
 inline void multiply(const Left& left, Range rows, const Panels& right, Range panels, const Result& result) {
   Index tiles = divide_up(rows.size(), kTileRows), least = rows.size() / tiles, longer = rows.size() % tiles;
-  for (Index panel = panels.begin; panel < panels.end; panel++) {
-    Result columns{result.data + panel * kPanelWidth, result.row_stride, result.mode};
+  for (Index which = panels.begin; which < panels.end; which++) {
+    Index column = which * right.panel_width;
+    Panels panel = right.borrow(which, std::min(right.panel_width, right.width - column));
     for (Index tile = 0, row = rows.begin; tile < tiles; tile++) {
       Range own{row, row + least + (tile < longer)};
-      multiply_rows(left, own, right.data + panel * right.stride, columns, right.width - panel * kPanelWidth);
+      multiply_rows(left, own, panel, {result.data + column, result.row_stride, result.mode});
       row = own.end;
     }
   }
 }
 
-// The whole product, in blocks whose left rows stay in a core's cache.
+// The whole product, in blocks that stay in a core's cache.
 inline void multiply(const Team& team, const Left& left, Index rows, const Panels& right, const Result& result) {
-  Index down = divide_up(rows, 128), across = divide_up(right.width, 128);
+  Index down = divide_up(rows, 64), across = divide_up(right.width, 256);
   team.share(down * across, [&](Index block, Index) {
     Range panels = Range{0, right.count}.part(block % across, across);
     multiply(left, Range{0, rows}.part(block / across, down), right, panels, result);

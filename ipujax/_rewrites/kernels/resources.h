@@ -48,7 +48,6 @@ class Workspace {
   }
 
  private:
-  static constexpr Index kCacheLine = 64;
   char* buffer_;
   Index used_ = 0;
 };

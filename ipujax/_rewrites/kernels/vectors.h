@@ -6,15 +6,17 @@
 
 using Index = int64_t;
 
-// A tile of a product is kTileRows by two vectors, and must fit the registers with three to spare.
+constexpr Index kCacheLine = 64;
+
+// A tile of a product is so many rows by so many vectors. It must fit the registers, beside one more row.
 #if defined(__AVX512F__)
-constexpr Index kLanes = 16, kTileRows = 8;
+constexpr Index kLanes = 16, kTileRows = 8, kTileVectors = 3;
 #elif defined(__AVX__)
-constexpr Index kLanes = 8, kTileRows = 6;
+constexpr Index kLanes = 8, kTileRows = 6, kTileVectors = 2;
 #elif defined(__aarch64__)
-constexpr Index kLanes = 4, kTileRows = 8;
+constexpr Index kLanes = 4, kTileRows = 8, kTileVectors = 3;
 #else
-constexpr Index kLanes = 4, kTileRows = 6;
+constexpr Index kLanes = 4, kTileRows = 6, kTileVectors = 2;
 #endif
 
 using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
