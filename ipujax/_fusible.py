@@ -24,7 +24,7 @@ def fusible(kernel: str, function: Callable[[Operands], Results], operands: Oper
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(operands)
     (leaves, operand_tree), result_tree = jax.tree.flatten(operands), jax.tree.structure(shapes)
     results = fusible_p.bind(*leaves, kernel=kernel, jaxpr=jaxpr, operand_tree=operand_tree, result_tree=result_tree)
-    return result_tree.unflatten(results)
+    return jax.tree.unflatten(result_tree, results)
 
 
 def _run(*operands: jax.Array, jaxpr: ClosedJaxpr, **_: object) -> list[jax.Array]:

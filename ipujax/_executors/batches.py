@@ -8,20 +8,31 @@ from ipujax._hosts import merged
 from ipujax._state.arrays import empty_at
 
 
+class OwnRows(np.ndarray):
+    """A copy that no user's code can write to, so a device may read it where it lies."""
+
+    @staticmethod
+    def empty(shape: tuple[int, ...], dtype: np.dtype) -> "OwnRows":
+        return empty_at(0, shape, dtype).view(OwnRows)
+
+    @staticmethod
+    def of(array: jax.Array | np.ndarray) -> "OwnRows":
+        copy = OwnRows.empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+
 def as_argument(array: jax.Array | np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array | np.ndarray:
-    """For a compiled program. It shares no memory with a NumPy array, which may then be refilled."""
+    """For a compiled program. It shares no memory with a user's array, which may then be refilled."""
     if not isinstance(array, np.ndarray) and sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
     if sharding.num_devices == 1:  # the call itself takes it in far less time than device_put
-        return _aligned_copy(array)
-    return jax.make_array_from_callback(array.shape, sharding, lambda index: _aligned_copy(array[index]))
+        return _private(array)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: _private(array[index]))
 
 
-def _aligned_copy(array: jax.Array | np.ndarray) -> np.ndarray:
-    """A CPU device uses such an array where it lies, rather than copying it again."""
-    copy = empty_at(0, array.shape, array.dtype)
-    copy[...] = array
-    return copy
+def _private(array: jax.Array | np.ndarray) -> np.ndarray:
+    return np.asarray(array if isinstance(array, OwnRows) and array.flags.c_contiguous else OwnRows.of(array))
 
 
 def whole_batch(batch: Rows, devices: np.ndarray, micro_batches: int) -> list[np.ndarray]:

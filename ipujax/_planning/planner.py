@@ -32,6 +32,7 @@ from ipujax._rewrites.cpu import speed_up_matmuls
 from ipujax._rewrites.extremes import pin_compared_values
 from ipujax._rewrites.overflow import apply_overflow
 from ipujax._rewrites.precision import apply_precision
+from ipujax._rewrites.repeats import merge_repeated_outputs
 from ipujax._state.outline import StateOutline
 from ipujax._state.store import Storage
 from ipujax.schedules._lookup import make_schedule
@@ -158,6 +159,7 @@ class Planner:
         precision = self.outline.rule.precision
         overflow = overflow_in_training(precision) if self.traced.training else precision.overflow
         flat = apply_overflow(apply_precision(flat, precision, platform), overflow, platform)
+        flat = merge_repeated_outputs(flat)
         return pin_compared_values(speed_up_matmuls(flat) if platform == "cpu" else flat)
 
     def _assemble(self, layout: Layout, passes: Passes) -> Executor:

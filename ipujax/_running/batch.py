@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipujax._executors.batches import OwnRows
 from ipujax._state.foreign import is_numeric, to_numpy
 
 _USUAL_TYPES = frozenset(map(np.dtype, ("float32", "float16", "int32", "uint8", "bool")))
@@ -42,7 +43,7 @@ class Batch(NamedTuple):
 
     def copy(self) -> "Batch":
         """Safe from a source that refills its arrays while the batch waits in a queue."""
-        return Batch(self.tree, [np.array(x, order="C") if isinstance(x, np.ndarray) else x for x in self.leaves])
+        return Batch(self.tree, [_copied(x) if isinstance(x, np.ndarray) else x for x in self.leaves])
 
     def micro_shapes(self, micro_batches: int) -> list[jax.ShapeDtypeStruct]:
         if self.rows % micro_batches:
@@ -53,6 +54,13 @@ class Batch(NamedTuple):
                 f"Use {sizes} rows, or change micro_batches."
             )
         return [jax.ShapeDtypeStruct((self.rows // micro_batches, *x.shape[1:]), x.dtype) for x in self.leaves]
+
+
+def _copied(array: np.ndarray) -> np.ndarray:
+    if 0 not in array.strides:
+        return OwnRows.of(array)
+    distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    return np.broadcast_to(distinct.copy(), array.shape)  # it stays as small as it was
 
 
 def rebuilt(tree: jax.tree_util.PyTreeDef, leaves: Sequence[jax.Array]) -> object:

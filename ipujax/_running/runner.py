@@ -12,7 +12,7 @@ from ipujax._executors import first_storage
 from ipujax._executors.batches import whole_batch
 from ipujax._executors.choice import require_suitable
 from ipujax._executors.devices import available_devices, only_compiles
-from ipujax._executors.protocol import Executor, State
+from ipujax._executors.protocol import Executor, Rows, State
 from ipujax._executors.replay import describe, find_fault
 from ipujax._executors.spread import Spread
 from ipujax._layout import Layout, executor_of, known_stages, mapping_for, per_replica, spread_of
@@ -20,6 +20,7 @@ from ipujax._planning.memory import require_fit
 from ipujax._running.batch import Batch
 from ipujax._running.computation import Computation
 from ipujax._running.functions import UserFunction
+from ipujax._running.staging import Staging
 from ipujax._signals import held_back
 from ipujax._state.arrays import HeldArray
 from ipujax._state.figures import Report
@@ -65,7 +66,7 @@ class Runner:
         self.hyperparameters = Hyperparameters(self.rule, store)
         self.batch_rows: int | None = None
         self.executor_name, self._has_trained = executor_of(layout), False
-        self._stages = known_stages(layout) or 1
+        self._stages, self._staging = known_stages(layout) or 1, Staging()
         self._leader: Executor | None = None  # forward passes are of its kind, and leave the state where it has it
         self._training: dict[Hashable, Executor] = {}
         self._forward: dict[UserFunction | None, dict[Hashable, Executor]] = {}
@@ -178,8 +179,12 @@ class Runner:
         """One device call: an update for each batch, all of one shape. It does not wait for the result."""
         executor = self.prepare(batches[0], len(batches))
         state = self.store.assembled(executor.storage)
+        rows: list[Rows] = [batch.leaves for batch in batches]
+        if len(rows) == executor.devices.size == 1 and executor.fuses_updates:  # one device takes the whole batch
+            rows = [self._staging.fill(rows[0])]
         with held_back(signal.SIGINT):  # the old state is used up, so the new one must be kept
-            state, report = executor.update(state, [batch.leaves for batch in batches], armed)
+            state, report = executor.update(state, rows, armed)
+            self._staging.is_read_until(report.trapped)
             self.store.advance(state, report.trapped)
         return report
 

@@ -115,7 +115,8 @@ def backward(operands: tuple[Kept, Incoming], *, of_steps: bool, of_weights: boo
 
     def chunk(size: int, carry: tuple[State, State], start: jax.Array | int) -> tuple[tuple[State, State], jax.Array]:
         d_state, (d_weights, d_bias) = carry
-        d_state, (d_logits, d_inputs) = jax.lax.scan(step, d_state, start + jnp.arange(size), reverse=True)
+        d_state, stacked = jax.lax.scan(step, d_state, start + jnp.arange(size), reverse=True)
+        d_logits, d_inputs = stacked
         if of_weights:
             d_logits = d_logits.reshape(size * rows, len(d_bias))
             inputs = jnp.concatenate([take(kept.steps, start, size), take(previous_hs, start, size)], axis=-1)

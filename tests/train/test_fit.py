@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from oracle import PlainLoop, assert_close, assert_same
-from zoo import Noisy, chain, column, just_w, logged_events, mse, pairs, scalar_trainer
+from zoo import EXECUTORS, Noisy, chain, column, just_w, logged_events, mse, pairs, scalar_trainer
 
 from ipujax import Layout, Trainer, Weighted
 from ipujax._executors.spmd.executor import SpmdExecutor
@@ -92,17 +92,38 @@ def test_a_generator_that_refills_one_array_and_mappings_of_int64():
     assert echo().fit(refilling(), updates_per_execution=3).per_update["loss"] == list(range(6))
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_a_batch_may_be_refilled_as_soon_as_step_returns(replicas):
+@pytest.mark.parametrize(("replicas", "size"), [(1, 2**16), (2, 2**16), (1, 2**23)])
+def test_a_batch_may_be_refilled_as_soon_as_step_returns(replicas, size):
     # JAX would use an array that is aligned like this one without copying it.
-    room = np.zeros(2**16 + 16, "f4")
-    buffer = room[-room.ctypes.data % 64 // 4 :][: 2**16]
-    trainer = scalar_trainer(lambda m, x: m["w"] * 0 + x.mean(), micro_batches=2, layout=Layout(replicas=replicas))
+    room = np.zeros(size + 16, "f4")
+    buffer = room[-room.ctypes.data % 64 // 4 :][:size]
+    loss_fn = lambda m, x: m["w"] * 0 + (x.min() + x.max()) / 2  # noqa: E731
+    trainer = scalar_trainer(loss_fn, micro_batches=2, layout=Layout(replicas=replicas))
     losses = []
     for value in range(20):
         buffer[:] = value
         losses.append(trainer.step(buffer)["loss"])
     assert losses == list(range(20))
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_fit_copies_a_batch_once_and_step_reuses_its_room_for_a_large_one(executor):
+    batch = np.ones(2**23, "f4")
+    trainer = scalar_trainer(lambda m, x: m["w"] * x.max(), micro_batches=2, layout=Layout(executor=executor))
+    trainer.step(batch)
+
+    def batches_allocated(work):
+        tracemalloc.start()
+        try:
+            work()
+            return tracemalloc.get_traced_memory()[1] / batch.nbytes
+        finally:
+            tracemalloc.stop()
+
+    assert 1 <= batches_allocated(lambda: trainer.fit([batch], prefetch=0, progress=False)) < 1.2
+    if executor == "spmd":
+        assert batches_allocated(lambda: trainer.step(batch)) < 0.1
+        assert batches_allocated(lambda: trainer.fit([np.broadcast_to(batch[:1], batch.shape)], progress=False)) < 0.1
 
 
 def test_batches_are_read_ahead_on_another_thread_but_not_past_the_end():

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.stages import Compiled, Traced
 
-from ipujax._executors.batches import as_argument
+from ipujax._executors.batches import OwnRows, as_argument
 from ipujax._executors.homes import bytes_in
 from ipujax._executors.options import compiler_options
 from ipujax._executors.protocol import CompiledMemory, Rows, State, WaitingBytes
@@ -214,4 +214,6 @@ def to_devices(batches: Sequence[Rows], shapes: Shapes) -> list[jax.Array | np.n
 
 
 def _stack(*leaves: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
-    return np.stack(leaves) if all(isinstance(leaf, np.ndarray) for leaf in leaves) else jnp.stack(leaves)
+    if all(isinstance(leaf, np.ndarray) for leaf in leaves):
+        return np.stack(leaves, out=OwnRows.empty((len(leaves), *leaves[0].shape), leaves[0].dtype))
+    return jnp.stack(leaves)
