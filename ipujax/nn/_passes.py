@@ -3,9 +3,8 @@
 These define what the CPU kernels compute. The fields of each tuple are in the order of a kernel's arrays, and a
 sequence is [time, batch, features].
 
-Inside the loops a sample is a column, so that the weights are the left operand of each step's matmul: a CPU repacks
-the right one at every call. Autodiff would add to the weights' gradient at every step; here that is one large matmul
-for a chunk of steps, small enough to stay in the cache.
+Autodiff would add to the weights' gradient at every step. Here that is one large matmul for a chunk of steps, small
+enough to stay in the cache.
 """
 
 from functools import partial
@@ -20,7 +19,7 @@ from ipujax.optim._trees import wide_type
 
 State = tuple[jax.Array, jax.Array]  # (h, c)
 
-_CHUNK_COLUMNS = 512
+_CHUNK_ROWS = 512
 
 
 class Given(NamedTuple):
@@ -71,25 +70,25 @@ class Gradients(NamedTuple):
 
 def forward(given: Given, *, outputs: bool, gates: bool) -> Forward:
     """The last state and, if asked for, every h, and the gates and the c that each step began with."""
-    weights = once(jnp.concatenate([given.kernel, given.recurrent]).T)  # else XLA transposes it at every step
+    weights = jnp.concatenate([given.kernel, given.recurrent])
 
     def step(state: State, x: jax.Array) -> tuple[State, list[jax.Array | None]]:
         h, c = state
-        active = _activate(weights @ jnp.concatenate([x.T, h]) + given.bias[:, None], axis=0)
-        i, f, g, o = jnp.split(active, 4)
+        active = _activate(jnp.concatenate([x, h], axis=1) @ weights + given.bias[None])
+        i, f, g, o = jnp.split(active, 4, axis=1)
         new_c = once(f * c + i * g)
         new_h = once(o * jnp.tanh(new_c))
-        return (new_h, new_c), [new_h.T if outputs else None, *((c.T, active.T) if gates else (None, None))]
+        return (new_h, new_c), [new_h if outputs else None, *((c, active) if gates else (None, None))]
 
-    (h, c), sequences = jax.lax.scan(step, (given.h.T, given.c.T), given.steps)
-    return Forward(h.T, c.T, *sequences)
+    (h, c), sequences = jax.lax.scan(step, (given.h, given.c), given.steps)
+    return Forward(h, c, *sequences)
 
 
 def rebuild(operands: tuple[Given, jax.Array]) -> tuple[jax.Array, jax.Array]:
     """`previous_cs` and `gates` from the outputs. With every h known, the gates are one matmul, and only c a loop."""
     given, outputs = operands
     inputs = jnp.concatenate([given.steps, _previous(given.h, outputs)], axis=-1)
-    gates = _activate(inputs @ jnp.concatenate([given.kernel, given.recurrent]) + given.bias[None, None], axis=2)
+    gates = _activate(inputs @ jnp.concatenate([given.kernel, given.recurrent]) + given.bias[None, None])
 
     def step(c: jax.Array, gates: jax.Array) -> tuple[jax.Array, jax.Array]:
         i, f, g, _ = jnp.split(gates, 4, axis=1)
@@ -128,7 +127,7 @@ def backward(operands: tuple[Kept, Incoming], *, of_steps: bool, of_weights: boo
     dtype, shape = kept.gates.dtype, (features + len(kept.recurrent), kept.gates.shape[-1])
     totals = jnp.zeros_like(kept.gates, wide_type(dtype), shape)
     carry, pieces = ((incoming.h, incoming.c), (totals, totals[0])), []
-    size = min(max(_CHUNK_COLUMNS // max(rows, 1), 1), length)
+    size = min(max(_CHUNK_ROWS // max(rows, 1), 1), length)
     whole = length - length % size
     if whole < length:
         carry, late = chunk(length - whole, carry, whole)
@@ -145,10 +144,10 @@ def _previous(first: jax.Array, sequence: jax.Array) -> jax.Array:
     return jnp.concatenate([first[None], sequence[:-1]])
 
 
-def _activate(logits: jax.Array, axis: int) -> jax.Array:
-    """Gates i, f, g, o along that axis from a single tanh, as sigmoid(x) = (1 + tanh(x / 2)) / 2."""
-    scale = np.repeat([0.5, 0.5, 1, 0.5], logits.shape[axis] // 4).astype(logits.dtype)
-    scale = scale.reshape([-1 if each == axis else 1 for each in range(logits.ndim)])
+def _activate(logits: jax.Array) -> jax.Array:
+    """Gates i, f, g, o along the last axis, from a single tanh, as sigmoid(x) = (1 + tanh(x / 2)) / 2."""
+    scale = np.repeat([0.5, 0.5, 1, 0.5], logits.shape[-1] // 4).astype(logits.dtype)
+    scale = np.expand_dims(scale, tuple(range(logits.ndim - 1)))
     return once(jnp.tanh(logits * scale) * scale + (1 - scale))
 
 
@@ -160,5 +159,6 @@ def _step_back(
     dc = once(dc + dh * o * (1 - squashed * squashed))
     parts = [dc * g * i * (1 - i), dc * previous_c * f * (1 - f), dc * i * (1 - g * g), dh * squashed * o * (1 - o)]
     d_logits = once(jnp.concatenate(parts, axis=1))
+    # The weights are on the left, since a CPU repacks a matmul's right operand at every call.
     d_input, dh = jnp.split(once(once(weights @ once(d_logits.T)).T), [len(weights) - dh.shape[1]], axis=1)
     return (dh, dc * f), (d_logits, d_input)

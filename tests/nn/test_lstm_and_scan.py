@@ -1,11 +1,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from oracle import assert_close
+from zoo import executor_of
 
 import ipujax
+from ipujax._fusible import fusible_p
+from ipujax._graph.equations import at_any_depth
 from ipujax.nn import LSTM
 
 
@@ -148,6 +152,18 @@ def test_scan_equals_lax_scan(length, checkpoints, reverse):
         return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(0.7, xs["a"])
 
     assert_close(both(ipujax.scan, checkpoints=checkpoints), both(jax.lax.scan))
+
+
+def test_kept_outputs_are_stacked_once_and_spare_a_second_forward_pass():
+    lstm = LSTM(3, 64, checkpoints=7, return_sequences=True, rngs=nnx.Rngs(0))
+    trainer = ipujax.Trainer(lstm, lambda lstm, x: lstm(x).sum(), optax.sgd(0.1))
+    program = executor_of(trainer, np.ones((2, 64, 3), "f4")).program
+    forward, backward = (program.phases[phase] for phase in sorted(program.phases, key=lambda p: p.kind != "F"))
+    [stash] = forward.stores.values()
+    [outputs] = [var for var in stash if var.aval.size >= 2 * 64 * 64]
+    assert any(outputs in equation.invars for equation in forward.equations)  # the loss reads the same array
+    passes = [e.params["kernel"] for e in at_any_depth(backward.equations) if e.primitive is fusible_p]
+    assert passes == ["lstm_rebuild", "lstm_backward"]
 
 
 def test_scan_without_inputs():
