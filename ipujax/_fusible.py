@@ -1,7 +1,8 @@
 """An operation that keeps some JAX code in one piece, so that a kernel can later stand in for it.
 
 JAX splits and prunes a `jit` as it differentiates, so the piece would no longer have the kernel's operands. This
-operation has no such rules. Everything but a kernel sees the code inside: it is what is run, mapped and counted.
+operation has no such rules: running, mapping or differentiating it falls back on the code inside. It appears only in
+a trainer's traces, so that other tools never meet an operation that they do not know.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,10 +18,13 @@ Results = TypeVar("Results")
 
 fusible_p = Primitive("ipujax_fusible")
 fusible_p.multiple_results = True
+keeping_pieces = jax.make_user_context(False)  # JAX's caches of traces tell its values apart
 
 
 def fusible(kernel: str, function: Callable[[Operands], Results], operands: Operands) -> Results:
     """`function(operands)`, for pytrees of floating-point arrays. It must close over no traced value."""
+    if not keeping_pieces.value:
+        return function(operands)
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(operands)
     (leaves, operand_tree), result_tree = jax.tree.flatten(operands), jax.tree.structure(shapes)
     results = fusible_p.bind(*leaves, kernel=kernel, jaxpr=jaxpr, operand_tree=operand_tree, result_tree=result_tree)
@@ -37,6 +41,18 @@ def _differentiate(
     return jax.jvp(partial(_run, jaxpr=jaxpr), tuple(operands), tuple(map(ad.instantiate_zeros, tangents)))
 
 
+def _transpose(
+    cotangents: Sequence[jax.Array], *operands: jax.Array, jaxpr: ClosedJaxpr, **_: object
+) -> list[jax.Array | None]:
+    linear = {i: operand.aval for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)}
+
+    def of_linear(values: dict[int, jax.Array]) -> list[jax.Array]:
+        return _run(*(values.get(i, operand) for i, operand in enumerate(operands)), jaxpr=jaxpr)
+
+    [transposed] = jax.linear_transpose(of_linear, linear)(list(map(ad.instantiate_zeros, cotangents)))
+    return [transposed.get(i) for i in range(len(operands))]
+
+
 def _map(
     axis: object, operands: Sequence[jax.Array], axes: Sequence[int | None], *, jaxpr: ClosedJaxpr, **_: object
 ) -> tuple[list[jax.Array], list[int | None]]:
@@ -49,4 +65,5 @@ fusible_p.def_impl(_run)
 fusible_p.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
 mlir.register_lowering(fusible_p, mlir.lower_fun(_run, multiple_results=True))
 ad.primitive_jvps[fusible_p] = _differentiate
+ad.primitive_transposes[fusible_p] = _transpose
 batching.fancy_primitive_batchers[fusible_p] = _map

@@ -14,6 +14,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
+from ipujax._fusible import keeping_pieces
 from ipujax._graph.cut import Stage, carrying_gradient, cut
 from ipujax._graph.equations import (
     VIEWS,
@@ -181,7 +182,8 @@ def _trace_stage(
         return [*outputs, *pullback(seeds)]
 
     def trace_both() -> FlatJaxpr:  # only now are the rules of custom derivatives run
-        both = trace_on_its_mesh(lambda: trace(both_passes, shapes, final=True))
+        with keeping_pieces(True):
+            both = trace_on_its_mesh(lambda: trace(both_passes, shapes, final=True))
         refuse_unsupported(both.equations)
         return both
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from ipujax._fusible import keeping_pieces
 from ipujax._graph.bands import Banding
 from ipujax._graph.equations import (
     Atom,
@@ -133,7 +134,8 @@ def trace_micro_batch(
     names: Arguments[str],
     mesh_axes: Iterable[str] = (),
 ) -> Traced:
-    jaxpr, outcome = trace_on_its_mesh(lambda: jax.make_jaxpr(function, return_shape=True)(shapes), mesh_axes)
+    with keeping_pieces(True):
+        jaxpr, outcome = trace_on_its_mesh(lambda: jax.make_jaxpr(function, return_shape=True)(shapes), mesh_axes)
     refuse_unsupported(jaxpr.eqns)
     flat = flatten(jaxpr, final=False)
     if any(isinstance(value, jax.core.Tracer) for value in flat.constants.values()):

@@ -87,7 +87,10 @@ def _retrace(body: FlatJaxpr, apply: Rule, finish: Callable[[jax.Array], jax.Arr
 def _rewritten(equation: JaxprEqn, rewrite: Callable[[Jaxpr | ClosedJaxpr], ClosedJaxpr | None]) -> dict[str, object]:
     def within(parameter: object) -> object:
         if isinstance(parameter, ClosedJaxpr | Jaxpr) and (new := rewrite(parameter)) is not None:
-            return new if isinstance(parameter, ClosedJaxpr) else new.jaxpr
+            if isinstance(parameter, ClosedJaxpr):
+                return new
+            assert not new.consts, "a rewrite made a constant array, which an open jaxpr cannot hold"
+            return new.jaxpr
         if isinstance(parameter, tuple) and any(isinstance(item, ClosedJaxpr | Jaxpr) for item in parameter):
             return getattr(type(parameter), "_make", tuple)(map(within, parameter))
         return parameter

@@ -7,7 +7,7 @@ from ipujax._graph.equations import FlatJaxpr, Rule
 from ipujax._graph.walk import replace_operations, replacing
 from ipujax._rewrites.convolution import convolve
 from ipujax._rewrites.kernels.convolution import fits_convolution_kernel, run_convolution_kernel
-from ipujax._rewrites.kernels.library import load_kernels
+from ipujax._rewrites.kernels.library import Kernels, load_kernels
 from ipujax._rewrites.kernels.lstm import fits_lstm_kernel, run_lstm_kernel
 from ipujax._rewrites.matmul import contracts_rows, multiply_rows
 from ipujax._rewrites.partials import PARTIAL_SUM_SCOPE
@@ -24,18 +24,17 @@ def running_on(platform: str, otherwise: Rule, *, is_split: bool = False) -> Rul
         is_split: Whether a stage mesh splits the phase. The compiler cannot split a kernel.
     """
 
-    def fits_kernel(equation: JaxprEqn) -> bool:
+    def kernels_for(equation: JaxprEqn) -> Kernels | None:
         fits = fits_lstm_kernel(equation) or fits_convolution_kernel(equation)
-        return fits and not is_split and not _is_partial_sum(equation) and load_kernels() is not None
+        return load_kernels() if fits and not is_split and not _is_partial_sum(equation) else None
 
     def is_slow(equation: JaxprEqn) -> bool:
-        return _is_convolution(equation) or fits_kernel(equation)
+        return _is_convolution(equation) or kernels_for(equation) is not None
 
     def quick_form(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array | list[jax.Array]:
-        if fits_kernel(equation) and (kernels := load_kernels()):
-            return (run_convolution_kernel if _is_convolution(equation) else run_lstm_kernel)(
-                kernels, equation, operands
-            )
+        if kernels := kernels_for(equation):
+            run_kernel = run_convolution_kernel if _is_convolution(equation) else run_lstm_kernel
+            return run_kernel(kernels, equation, operands)
         lhs, rhs = operands
         return convolve(lhs, rhs, equation.params, matmul_allowed=not _is_partial_sum(equation))
 

@@ -57,7 +57,7 @@ class Batch(NamedTuple):
 
 
 def _copied(array: np.ndarray) -> np.ndarray:
-    if 0 not in array.strides:
+    if all(stride or size < 2 for stride, size in zip(array.strides, array.shape, strict=True)):
         return OwnRows.of(array)
     distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
     return np.broadcast_to(distinct.copy(), array.shape)  # it stays as small as it was

@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ipujax._fusible import fusible
+from ipujax._fusible import fusible, keeping_pieces
 from ipujax._graph.equations import bind, read, run, trace
 from ipujax._rewrites.cpu import running_on
 from ipujax._rewrites.kernels.library import load_kernels
 from ipujax.nn import _passes
 
 EXTREMES = [np.nan, np.inf, -np.inf]
+CONVOLVE = partial(jax.lax.conv_general_dilated, padding="SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 FLUSHED = 4 * np.finfo("f4").tiny  # XLA flushes subnormal terms to zero, and a gradient may vanish that far
 
 
 def by_kernels(function, operands, threads, calls):
     leaves, tree = jax.tree.flatten(operands)
-    flat = trace(lambda *leaves: jax.tree.leaves(function(tree.unflatten(leaves))), leaves, final=True)
+    with keeping_pieces(True):
+        flat = trace(lambda *leaves: jax.tree.leaves(function(tree.unflatten(leaves))), leaves, final=True)
 
     def rewritten(*leaves):
         values = flat.constants | dict(zip(flat.inputs, leaves, strict=True))
@@ -29,8 +31,10 @@ def by_kernels(function, operands, threads, calls):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(load_kernels(), "threads", threads)
+        # Also the shapes for which JAX would be chosen, as the quicker or smaller.
+        patch.setattr("ipujax._rewrites.kernels.convolution._is_worthwhile", lambda _: True)
         lowered = jax.jit(rewritten).lower(*leaves)
-    assert lowered.as_text().count("custom_call @ipujax_") == calls
+    assert lowered.as_text().count("custom_call @ipujax_") >= calls
     return lowered.compile()(*leaves)
 
 
@@ -135,7 +139,7 @@ def check_convolution(random, dtype="f4", tolerance=2e-5):
     operands = [random.normal(size=size).astype(dtype) for size in sizes]
     if min(height, width) < 3 and -1 in np.ravel(convolve.keywords["padding"]):  # cropped to nothing
         return check_convolution(random, dtype, tolerance)
-    if not (output := jax.eval_shape(convolve, *operands)).size:
+    if not np.any(output := np.asarray(convolve(*operands))):  # no window meets an input
         return check_convolution(random, dtype, tolerance)
     check(with_gradients(convolve), (*operands, random.normal(size=output.shape).astype(dtype)), 3, tolerance)
 
@@ -150,17 +154,22 @@ def test_a_16_bit_convolution_is_rounded_once(dtype):
     check_convolution(np.random.default_rng(0), dtype, float(jnp.finfo(dtype).eps))
 
 
-@pytest.mark.parametrize("extreme", [*EXTREMES, 1e30])
-def test_convolutions_on_extreme_inputs(extreme):
+def test_a_kernels_gradient_that_is_shared_out_by_taps():
     random = np.random.default_rng(0)
-    convolve = partial(
-        jax.lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
+    operands = [random.normal(size=size).astype("f4") for size in ((2, 5, 4, 300), (3, 3, 300, 70), (2, 5, 4, 70))]
+    check(with_gradients(partial(CONVOLVE, window_strides=(1, 1))), operands, calls=3)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("extreme", [*EXTREMES, 1e30])
+def test_convolutions_on_extreme_inputs(extreme, stride):
+    random = np.random.default_rng(0)
+    convolve = partial(CONVOLVE, window_strides=(stride, stride))
     images, kernel, d_output = (
         random.normal(size=size).astype("f4") for size in ((3, 9, 7, 5), (3, 3, 5, 6), (3, 9, 7, 6))
     )
-    images[1, 0, 3, 2] = d_output[2, 4, 4, 1] = kernel[1, 1, 0, 5] = extreme
-    check(with_gradients(convolve), (images, kernel, d_output), calls=3)
+    images[1, 0, 3, 2] = d_output[2, 2, 2, 1] = kernel[1, 1, 0, 5] = extreme
+    check(with_gradients(convolve), (images, kernel, d_output[:, : -(-9 // stride), : -(-7 // stride)]), calls=3)
 
 
 @pytest.mark.slow

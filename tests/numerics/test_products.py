@@ -68,7 +68,8 @@ def test_operands_and_results_are_rounded_in_both_passes(compute):
 
 
 @pytest.mark.parametrize(("mode", "dtype"), [("mixed", "f16"), ("float32", "f32")])
-def test_the_cnn_program_takes_the_types_it_says(mode, dtype):
+def test_the_cnn_program_takes_the_types_it_says(mode, dtype, monkeypatch):
+    monkeypatch.setenv("IPUJAX_KERNELS", "0")  # so that the convolutions show
     trainer = fashion_cnn.make_trainer(fashion_cnn.parser.parse_args([mode]))
     executor = executor_of(trainer, (np.zeros((2, 28, 28), "u1"), np.zeros(2, int)))
     text = executor.trace_update().lower().as_text()

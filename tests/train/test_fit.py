@@ -108,7 +108,7 @@ def test_a_batch_may_be_refilled_as_soon_as_step_returns(replicas, size):
 
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_fit_copies_a_batch_once_and_step_reuses_its_room_for_a_large_one(executor):
-    batch = np.ones(2**23, "f4")
+    batch = np.ones(2**23, "f4")[:, None]
     trainer = scalar_trainer(lambda m, x: m["w"] * x.max(), micro_batches=2, layout=Layout(executor=executor))
     trainer.step(batch)
 

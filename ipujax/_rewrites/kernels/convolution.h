@@ -6,35 +6,30 @@
 #include "matmul.h"
 
 struct Axis {
-  Index input, window, output, stride, padding, input_dilation, window_dilation;
+  Index input, window, output, stride, padding, window_dilation;  // the padding before the input; it may be negative
 
   // How many padded inputs so many outputs read.
   Index span(Index outputs) const { return (outputs - 1) * stride + (window - 1) * window_dilation + 1; }
-
-  // The input at that place of the padded and dilated axis, or -1 where there is a zero.
-  Index source(Index place) const {
-    Index at = place - padding;
-    if (input_dilation > 1) at = at % input_dilation ? -1 : at / input_dilation;
-    return at >= 0 && at < input ? at : -1;
-  }
 };
 
 struct ConvolutionSizes {
-  Index team, images, channels, features;
+  Index threads, images, channels, features;
   Axis down, across;
 
+  Index image_floats() const { return images * down.input * across.input * channels; }
   Index taps() const { return down.window * across.window * channels; }
 };
 
 // Cuts the output into blocks that stay in the cache: some rows of an image, or some whole images.
 struct Blocks {
-  static constexpr Index kPixels = 128;
+  static constexpr Index kPixels = 128, kSpareFloats = 1 << 20;
 
   ConvolutionSizes n;
   Index rows, images;  // the most in a block
   Index bands, count;  // the blocks in an image, and in all
   Index pixels, padded_row, padded_image, padded_block;
-  float* padded;  // a block for each member of the team
+  Index members;  // so few that their padded blocks take no more room than the images, or than kSpareFloats
+  float* padded;
   const Index *pixel_offsets, *tap_offsets;
 
   Blocks(ConvolutionSizes n, Workspace& workspace)
@@ -47,7 +42,8 @@ struct Blocks {
         padded_row(n.across.span(n.across.output) * n.channels),
         padded_image(n.down.span(rows) * padded_row),
         padded_block(divide_up(images * padded_image, kLanes) * kLanes),
-        padded(workspace.take(n.team * padded_block)) {
+        members(std::clamp<Index>(std::max(n.image_floats(), kSpareFloats) / padded_block, 1, n.threads)),
+        padded(workspace.take(members * padded_block)) {
     pixel_offsets = workspace.table(pixels, [&](Index pixel) {
       Index x = pixel % n.across.output, y = pixel / n.across.output % rows, image = pixel / n.across.output / rows;
       return image * padded_image + y * n.down.stride * padded_row + x * n.across.stride * n.channels;
@@ -71,8 +67,9 @@ struct Blocks {
     for (Index image = 0; image < own_images; image++) {
       const float* own = source + (first_image + image) * n.down.input * source_row;
       for (Index y = 0; y < n.down.span(own_rows); y++) {
-        Index row = n.down.source(first_row * n.down.stride + y);
-        pad_row(to + image * padded_image + y * padded_row, row < 0 ? nullptr : own + row * source_row);
+        Index row = first_row * n.down.stride + y - n.down.padding;
+        bool is_padding = row < 0 || row >= n.down.input;
+        pad_row(to + image * padded_image + y * padded_row, is_padding ? nullptr : own + row * source_row);
       }
     }
     Index first = (first_image * n.down.output + first_row) * n.across.output;
@@ -81,13 +78,10 @@ struct Blocks {
 
   void pad_row(float* to, const float* from) const {
     clear(to, padded_row);
-    Index width = n.across.span(n.across.output);
-    for (Index x = 0; from && x < width; x++) {
-      Index column = n.across.source(x);
-      if (column < 0) continue;
-      Index run = n.across.input_dilation == 1 ? std::min(width - x, n.across.input - column) : 1;
-      copy(to + x * n.channels, from + column * n.channels, run * n.channels);
-      x += run - 1;
+    Index begin = std::max<Index>(n.across.padding, 0);
+    Index end = std::min(n.across.span(n.across.output), n.across.padding + n.across.input);
+    if (from && begin < end) {
+      copy(to + begin * n.channels, from + (begin - n.across.padding) * n.channels, (end - begin) * n.channels);
     }
   }
 };
@@ -108,7 +102,7 @@ struct Convolution {
   void run(const Team& team, const Arrays& a) const {
     kernel.fill(team, a.kernel);
     Index parts = std::min(blocks.count, 8 * team.size);
-    team.share(parts, [&](Index part, Index member) {
+    team.at_most(blocks.members).share(parts, [&](Index part, Index member) {
       Range own = Range{0, blocks.count}.part(part, parts);
       for (Index which = own.begin; which < own.end; which++) {
         auto [padded, pixels] = blocks.read(a.images, which, member);
@@ -127,11 +121,12 @@ struct KernelGradient {
     const float *images, *d_output;
     float* d_kernel;
   };
-  static constexpr Index kItems = 16;
+  static constexpr Index kItems = 16, kSumFloats = 1 << 18;
 
   Sizes n;
   Blocks blocks;
-  Index panel_width, panels, groups, size;
+  Index panel_width, panels, size, groups;
+  Index slices;  // of the taps, for a kernel too large to have many sums
   Panels d_outputs;  // one panel for each member of the team
   float* later_sums;  // the first group's is the result
 
@@ -140,23 +135,25 @@ struct KernelGradient {
         blocks(n, workspace),
         panel_width(panel_width_for(n.features)),
         panels(divide_up(n.features, panel_width)),
-        groups(std::clamp<Index>(kItems / panels, 1, blocks.count)),
         size(n.taps() * n.features),
-        d_outputs(workspace, blocks.pixels, n.team * panel_width, panel_width),
+        groups(std::clamp<Index>(std::min(kItems / panels, kSumFloats / size), 1, blocks.count)),
+        slices(std::clamp<Index>(kItems / (groups * panels), 1, divide_up(n.taps(), 512))),
+        d_outputs(workspace, blocks.pixels, blocks.members * panel_width, panel_width),
         later_sums(workspace.take((groups - 1) * size)) {}
 
   void run(const Team& team, const Arrays& a) const {
-    team.share(groups * panels, [&](Index item, Index member) {
-      Index group = item / panels, column = item % panels * panel_width;
+    team.at_most(blocks.members).share(groups * slices * panels, [&](Index item, Index member) {
+      Index group = item / panels / slices, column = item % panels * panel_width;
       float* sum = (group ? later_sums + (group - 1) * size : a.d_kernel) + column;
       Panels d_output = d_outputs.borrow(member, std::min(panel_width, n.features - column));
       Range own = Range{0, blocks.count}.part(group, groups);
+      Range taps = Range{0, n.taps()}.part(item / panels % slices, slices);
       for (Index which = own.begin; which < own.end; which++) {
         auto [padded, pixels] = blocks.read(a.images, which, member);
         for (Index i = 0; i < pixels.size(); i++) {
           d_output.set_row(i, a.d_output + (pixels.begin + i) * n.features + column);
         }
-        multiply({padded, blocks.tap_offsets, blocks.pixel_offsets, pixels.size()}, {0, n.taps()}, d_output, {0, 1},
+        multiply({padded, blocks.tap_offsets, blocks.pixel_offsets, pixels.size()}, taps, d_output, {0, 1},
                  {sum, n.features, which == own.begin ? Mode::kSet : Mode::kAdd});
       }
     });

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import jaxlib
 import numpy as np
 import pooch
@@ -30,7 +31,7 @@ class Kernels:
     def __init__(self, path: Path, threads: int) -> None:
         self.threads, self._library = threads, ctypes.CDLL(str(path))
         # JAX's compilation cache sees only this name, and must not give one build another's workspace.
-        self._prefix = f"ipujax_{path.stem}_"
+        self._prefix = f"ipujax_{path.stem.partition('-')[0]}_"
 
     def register(self) -> None:
         for name in _NAMES:
@@ -44,7 +45,7 @@ class Kernels:
         count_bytes.restype = ctypes.c_int64
         shapes = [jax.ShapeDtypeStruct(shape or (0,), np.float32) for shape in results]
         workspace = jax.ShapeDtypeStruct((count_bytes(numbers.ctypes),), np.uint8)
-        arrays = [np.zeros(0, np.float32) if operand is None else operand for operand in operands]
+        arrays = [jnp.zeros(0, np.float32) if operand is None else operand for operand in operands]
         kernel = jax.ffi.ffi_call(self._prefix + name, [*shapes, workspace])
         *made, _ = kernel(*arrays, threads=np.int64(self.threads), sizes=numbers)
         return [array for shape, array in zip(results, made, strict=True) if shape is not None]
@@ -55,7 +56,7 @@ def load_kernels() -> Kernels | None:
     setting = os.environ.get("IPUJAX_KERNELS") or "1"
     if setting not in ("0", "1"):
         raise ValueError(f"IPUJAX_KERNELS must be 0, to run without the CPU kernels, or 1; got {setting!r}.")
-    return _load(setting == "1", os.environ.get("CXX") or "c++", os.environ.get("CXXFLAGS", ""))
+    return _load(setting == "1", os.environ.get("CXX", "").strip() or "c++", os.environ.get("CXXFLAGS", ""))
 
 
 @cache
@@ -83,16 +84,21 @@ def _built(command: list[str]) -> Path:
     # The predefined macros name the compiler's version, and every feature that it finds in this processor.
     macros = _compiler_output([*command, "-E", "-dM", "-x", "c++", os.devnull])
     sources = [path.read_text("utf-8") for path in sorted(_SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
-    key = hashlib.sha256(repr((command, sorted(macros.splitlines()), sources, jaxlib.__version__)).encode())
-    path = pooch.os_cache("ipujax") / "kernels" / f"{key.hexdigest()[:24]}.so"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Processes that start together each build their own, and a rename never shows half a file.
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            fresh, source = Path(folder, path.name), _SOURCES / "handlers.cc"
-            _compiler_output([*command, "-shared", "-I", jax.ffi.include_dir(), str(source), "-o", str(fresh)])
-            fresh.replace(path)
-    return path
+    key = _digest(repr((command, sorted(macros.splitlines()), sources, jaxlib.__version__)).encode())
+    folder = pooch.os_cache("ipujax") / "kernels"
+    for path in folder.glob(f"{key}-*.so"):
+        if path.stem.endswith(_digest(path.read_bytes())):  # loading a damaged one would kill the process
+            return path
+    folder.mkdir(parents=True, exist_ok=True)
+    # Processes that start together each build their own, and a rename never shows half a file.
+    with tempfile.TemporaryDirectory(dir=folder) as own:
+        fresh, source = Path(own, "kernels.so"), _SOURCES / "handlers.cc"
+        _compiler_output([*command, "-shared", "-I", jax.ffi.include_dir(), str(source), "-o", str(fresh)])
+        return fresh.replace(folder / f"{key}-{_digest(fresh.read_bytes())}.so")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:20]
 
 
 def _compiler_output(command: list[str]) -> str:

@@ -1,4 +1,4 @@
-// The three passes of ipujax/nn/_recurrence.py, which defines their operands and results.
+// The three passes of ipujax/nn/_passes.py, which defines their operands and results.
 //
 // Time goes by in chunks. What does not depend on the step before is one large product for a chunk. The recurrence
 // itself is shared out by rows, so that no thread waits for another from one step to the next.

@@ -57,6 +57,8 @@ struct Team {
   Index size;
   std::function<void(std::function<void()>)> start_helper;
 
+  Team at_most(Index members) const { return {std::min(size, members), start_helper}; }
+
   // Calls work(item, member) for every item. The caller waits only for items that a helper has begun, never for a
   // helper to start, so it is safe while XLA's threads are all held up by other devices.
   void share(Index items, const std::function<void(Index, Index)>& work) const {
