@@ -37,7 +37,7 @@ struct Panels {
   // With these two tables it can be a left operand too.
   const Index* row_offsets(Workspace& workspace) const { return workspace.multiples(depth, panel_width); }
   const Index* column_offsets(Workspace& workspace) const {
-    return workspace.table(width, [this](Index column) { return column / panel_width * stride + column % panel_width; });
+    return workspace.table(width, [this](Index j) { return j / panel_width * stride + j % panel_width; });
   }
 
   void set_row(Index row, const float* values) const {
@@ -118,7 +118,8 @@ void multiply_tile(const Left& left, Index first_row, const Panels& panel, const
   for (Index i = 0, width = panel.width; i < kRows; i++, corner += result.row_stride) {
     UNROLLED for (int v = 0; v < kVectors; v++) {
       Index available = v + 1 < kVectors ? kLanes : width - v * kLanes;
-      store(corner + v * kLanes, adds ? finished[i][v] + load(corner + v * kLanes, available) : finished[i][v], available);
+      float* to = corner + v * kLanes;
+      store(to, adds ? finished[i][v] + load(to, available) : finished[i][v], available);
     }
   }
 }
