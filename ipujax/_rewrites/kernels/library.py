@@ -15,7 +15,9 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 import numpy as np
-import pooch
+
+from ipujax._devices import usable_cores
+from ipujax.data._files import cache_folder
 
 _SOURCES = Path(__file__).parent
 _NAMES = ("lstm_forward", "lstm_rebuild", "lstm_backward", "convolution", "kernel_gradient")
@@ -64,7 +66,7 @@ def _load(wanted: bool, compiler: str, flags: str) -> Kernels | None:
     reason = "IPUJAX_KERNELS is 0"
     if wanted:
         try:
-            kernels = Kernels(_built([*shlex.split(compiler), *_FLAGS, *shlex.split(flags)]), _cores())
+            kernels = Kernels(_built([*shlex.split(compiler), *_FLAGS, *shlex.split(flags)]), usable_cores())
         except _BuildError as error:
             reason = str(error)
         except (OSError, ValueError, subprocess.TimeoutExpired) as error:
@@ -85,7 +87,7 @@ def _built(command: list[str]) -> Path:
     macros = _compiler_output([*command, "-E", "-dM", "-x", "c++", os.devnull])
     sources = [path.read_text("utf-8") for path in sorted(_SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
     key = _digest(repr((command, sorted(macros.splitlines()), sources, jaxlib.__version__)).encode())
-    folder = pooch.os_cache("ipujax") / "kernels"
+    folder = cache_folder() / "kernels"
     for path in folder.glob(f"{key}-*.so"):
         if path.stem.endswith(_digest(path.read_bytes())):  # loading a damaged one would kill the process
             return path
@@ -111,7 +113,3 @@ def _compiler_output(command: list[str]) -> str:
         cause = next((line for line in lines if "error" in line), lines[0] if lines else f"status {done.returncode}")
         raise _BuildError(f"{command[0]} failed with: {cause}")
     return done.stdout
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
