@@ -101,7 +101,7 @@ CONVOLUTIONS = {
     "transposed": (lambda r: nnx.ConvTranspose(4, 3, (3, 3), strides=(2, 2), rngs=r), (3, 4, 4)),
     "1-d": (lambda r: nnx.Conv(4, 19, (3,), padding="CAUSAL", rngs=r), (7, 4)),
     "plain": (lambda r: nnx.Conv(4, 5, (3, 2), padding=((2, 0), (1, 3)), rngs=r), (5, 4, 4)),
-    # With no more taps than features, these become a matmul of patches.
+    # With no more taps than features, these become a matmul of patches where no kernel takes them.
     "patches": (lambda r: nnx.Conv(4, 24, (3, 2), (2, 1), padding=((2, 0), (1, 3)), rngs=r), (6, 5, 4)),
     "dilated patches": (lambda r: nnx.Conv(4, 16, (2, 2), (1, 2), kernel_dilation=(3, 2), rngs=r), (5, 7, 4)),
     "transposed patches": (lambda r: nnx.ConvTranspose(4, 12, (3,), strides=2, rngs=r), (5, 4)),
@@ -109,8 +109,11 @@ CONVOLUTIONS = {
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-@pytest.mark.parametrize("half", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_stock_convolutions_are_right_in_a_pipeline(name, half):
+@pytest.mark.parametrize(
+    ("half", "kernels"), [(False, "1"), (False, "0"), pytest.param(True, "1", marks=pytest.mark.slow)]
+)
+def test_stock_convolutions_are_right_in_a_pipeline(name, half, kernels, monkeypatch):
+    monkeypatch.setenv("IPUJAX_KERNELS", kernels)
     make, shape = CONVOLUTIONS[name]
     model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), make(nnx.Rngs(1)), jnp.sin)
     x = np.random.default_rng(0).normal(size=(6, *shape)).astype("f4")
