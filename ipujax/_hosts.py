@@ -63,6 +63,10 @@ def _largest_row(rows: jax.Array) -> jax.Array:
     return rows.max(0)
 
 
+def in_any_process(holds: bool) -> bool:
+    return bool(largest(np.array([holds], np.int32)).any())
+
+
 def merged(array: np.ndarray) -> np.ndarray:
     """An array of any type, of which each process has filled in its own elements and left the others zero."""
     return largest(array.reshape(-1).view(np.uint8)).view(array.dtype).reshape(array.shape)

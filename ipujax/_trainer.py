@@ -13,6 +13,7 @@ import optax
 from flax import nnx
 from flax.nnx.filterlib import Filter
 
+from ipujax._callers_mesh import callers_mesh, outside_any_mesh
 from ipujax._checkpoints import loading
 from ipujax._checkpoints.safetensors_file import write_tensors
 from ipujax._checks import flag, whole_number
@@ -21,7 +22,6 @@ from ipujax._fit.checkpoints import RunCheckpoints
 from ipujax._fit.loop import Fit
 from ipujax._fit.options import FitOptions
 from ipujax._fit.position import Position
-from ipujax._graph.meshes import callers_mesh, outside_any_mesh
 from ipujax._hosts import say, tell_progress
 from ipujax._layout import Layout, spread_of
 from ipujax._paths import local_path

@@ -136,7 +136,7 @@ class StateFiles:
             ema_rate=None,  # the record has it, with the other hyperparameters
         )
         require_distinct(flat := jax.tree.leaves(names))
-        return {name: position for position, name in enumerate(flat)}
+        return dict(zip(flat, jax.tree.leaves(self.store.positions._replace(ema_rate=None)), strict=True))
 
     def _first_scale(self) -> float | None:
         return None if self.rule.loss_scale is None else float(start_scale(self.rule.loss_scale).loss_scale)

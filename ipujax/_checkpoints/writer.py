@@ -27,7 +27,14 @@ _WRITES = count()  # the processes of a job make the same writes in the same ord
 
 
 class Contents(NamedTuple):
-    """`Manifest` explains the fields."""
+    """What goes into a checkpoint.
+
+    Attributes:
+        arrays: What is written, by name.
+        left_out: Frozen weights, of which only checksums are written.
+        record: The record of the run, which all processes share.
+        own_record: This process's position in its data.
+    """
 
     arrays: Mapping[str, HeldArray]
     left_out: Mapping[str, HeldArray]

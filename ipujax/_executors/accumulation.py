@@ -17,8 +17,9 @@ class Accumulation:
     """A device has one total for each weight, to which all its phases that use the weight add.
 
     Attributes:
-        groups: The sets of phases that share a total. Totals of one group have *seen* the same weight of gradients.
-        group_of: By device and weight.
+        groups: Weights whose gradients come from the same phases form a group, which is listed by those phases. Each
+            group has one `seen`, which says how much the gradients that it has added so far count in all.
+        group_of: The number of the group, for each device and position of a weight.
     """
 
     def __init__(self, program: StagedProgram, schedule: Schedule, replicas: int, reduction: str) -> None:
@@ -41,7 +42,11 @@ class Accumulation:
     def replica_factor(
         self, own: Weighting[jax.Array] | None, everyones: Weighting[jax.Array] | None
     ) -> jax.Array | float:
-        """What makes a replica's totals its share of the batch's gradient. Micro-batches are the last axis of `own`."""
+        """The factor for a replica's totals, so that their sum over the replicas is the batch's gradient.
+
+        `own` has this replica's counts, with the micro-batches on its last axis, and `everyones` has those of all
+        replicas. Both are None unless the loss is `Weighted`.
+        """
         seen: jax.Array | int = self._count
         denominator: jax.Array | int = self._count * self._replicas
         if own is not None and everyones is not None:
@@ -52,6 +57,16 @@ class Accumulation:
     def sharing_factor(self, device: int, position: int) -> int:
         """A running mean over several phases' gradients has divided by their number too."""
         return len(self.groups[self.group_of[device, position]]) if self._reduction == "running_mean" else 1
+
+
+def dealt_to_replicas(each: jax.Array, replicas: int) -> jax.Array:
+    """From a value for each micro-batch of the batch to [micro-batch of a replica, replica, ...]."""
+    return each.reshape(len(each) // replicas, replicas, *each.shape[1:])
+
+
+def in_batch_order(each: jax.Array) -> jax.Array:
+    """From [replica, micro-batch of a replica, ...] to a value for each micro-batch of the batch."""
+    return jax.lax.collapse(each.swapaxes(0, 1), 0, 2)
 
 
 def mean_of_replicas(each: jax.Array) -> jax.Array:

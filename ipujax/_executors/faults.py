@@ -15,7 +15,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, primitives
 
 from ipujax._fusible import fusible_p
-from ipujax._graph.equations import FlatJaxpr, Values, bind, flatten, read, run, scan_operands, shape_of
+from ipujax._graph.equations import FlatJaxpr, Values, bind, read, run, scan_operands, shape_of
+from ipujax._graph.flattening import flatten
 from ipujax._graph.source import source_line
 
 _ELEMENTWISE = ("add", "add_any", "sub", "mul", "div", "exp", "log", "convert_element_type")

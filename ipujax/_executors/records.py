@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from ipujax._graph.equations import is_key
 
@@ -26,12 +27,8 @@ class Record:
 
     def _flat(self, values: Sequence[jax.Array]) -> list[tuple[str, int, jax.Array]]:
         return [
-            (
-                plain.dtype.name,
-                start,
-                jnp.ravel(jax.random.key_data(x) if is_key(shape) else jnp.asarray(x, plain.dtype)),
-            )
-            for x, shape, plain, start in zip(values, self.shapes, self._plain, self._starts, strict=True)
+            (plain.dtype.name, start, jnp.ravel(as_plain(x, plain.dtype)))
+            for x, plain, start in zip(values, self._plain, self._starts, strict=True)
             if plain.size
         ]
 
@@ -63,13 +60,22 @@ class Record:
                 first = [offsets[dtype] + start if offsets else start]
                 flat = jax.lax.dynamic_slice(vectors[dtype], first, [plain.size], allow_negative_indices=False)
                 value = flat.reshape(plain.shape)
-            values.append(jax.random.wrap_key_data(value, dtype=shape.dtype) if is_key(shape) else value)
+            values.append(as_typed(value, shape))
         return values
 
 
 def plain_shape(shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """Typed random keys travel as their raw data."""
     return jax.eval_shape(jax.random.key_data, shape) if is_key(shape) else shape
+
+
+def as_plain(value: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return jax.random.key_data(value) if is_key(value) else jnp.asarray(value, dtype)
+
+
+def as_typed(value: jax.Array, shape: jax.ShapeDtypeStruct) -> jax.Array:
+    """The reverse of `as_plain`."""
+    return jax.random.wrap_key_data(value, dtype=shape.dtype) if is_key(shape) else value
 
 
 def largest(sizes: Iterable[Counter[str]]) -> Counter[str]:

@@ -35,10 +35,10 @@ def find_fault(
 ) -> Fault | None:
     """The first fault of a trapped kind that reaches the loss, a gradient or the new state."""
     watcher, traced = Watcher(rule.precision.traps), program.traced
-    _, clocks = program.advance_clocks(state.variables, rule.micro_batches)
+    clocks = program.advance_clocks(state.variables, rule.micro_batches).clocks
     running = [dict(enumerate(traced.banding.state.cut(state.variables))) for _ in range(replicas)]
     weights, frozen = traced.banding.weights.cut(state.weights), traced.banding.frozen.cut(state.frozen)
-    phases = sorted(program.phases, key=lambda p: (0, p.stage) if p.kind is Kind.FORWARD else (1, -p.stage))
+    phases = program.serial_order
 
     def fetch(m: int, source: Input) -> jax.Array:
         role, position = source

@@ -1,5 +1,6 @@
 """Notes when work is handed to a device and when it has finished, without making the host wait."""
 
+import math
 import time
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,7 +29,7 @@ class Stopwatch:
     def __init__(self) -> None:
         self._start = time.perf_counter()
         self._waiters = defaultdict[tuple[int, bool], ThreadPoolExecutor](lambda: ThreadPoolExecutor(1))
-        self._laps: list[tuple[int, Work, float, float, Future[float]]] = []
+        self._laps: list[tuple[Lap, Future[float]]] = []
         self._unblocked = 0.0
 
     def now(self) -> float:
@@ -37,10 +38,11 @@ class Stopwatch:
     def watch(self, device: int, work: Work, handed: float, results: chex.ArrayTree) -> None:
         """A thread waits for each device's programs, and another for its messages."""
         waiter = self._waiters[device, isinstance(work, Task)]
-        self._laps.append((device, work, self._unblocked, handed, waiter.submit(self._when_ready, results)))
+        lap = Lap(device, work, self._unblocked, handed, finished=math.nan)
+        self._laps.append((lap, waiter.submit(self._when_ready, results)))
 
     def wait_for(self, finished: jax.Array) -> None:
-        """Blocks the host. The work that it hands out late for that reason waits for a device, and not for it."""
+        """Waits, and notes until when. A profile counts that delay as waiting for a device, not as the host's time."""
         if not finished.is_ready():  # type: ignore[attr-defined]
             self._unblocked = self._when_ready(finished)
 
@@ -48,7 +50,7 @@ class Stopwatch:
         """In the order in which they were handed out."""
         for waiter in self._waiters.values():
             waiter.shutdown()
-        return [Lap(*lap[:-1], lap[-1].result()) for lap in self._laps]
+        return [lap._replace(finished=finished.result()) for lap, finished in self._laps]
 
     def _when_ready(self, results: chex.ArrayTree) -> float:
         jax.block_until_ready(results)

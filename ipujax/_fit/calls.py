@@ -25,8 +25,8 @@ class CallbackRecord:
     kind: The name of its class.
     subject: What its state is about, so that it means nothing to a callback with another. None if unknown.
     settings: A checksum of each plain attribute, by which callbacks of one kind are told apart.
-    has_heard: Of the first pending event.
-    asked_to_stop: And the `fit` has not ended yet.
+    has_heard: Whether it has been told of the first pending event.
+    asked_to_stop: Whether it returned True during a `fit` that has not ended yet.
     has_ended: Its `on_end` has changed something, so must not run again.
     """
 

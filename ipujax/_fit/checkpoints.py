@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from ipujax._checkpoints import folders
 from ipujax._checkpoints.checkpoint import StateFiles
@@ -16,7 +15,7 @@ from ipujax._checkpoints.manifest import Json, is_checkpoint, read_manifest
 from ipujax._checkpoints.writer import CheckpointWriter, Contents
 from ipujax._fit.calls import FitCall
 from ipujax._fit.position import Position
-from ipujax._hosts import failing_together, from_each, is_first, largest, say
+from ipujax._hosts import failing_together, from_each, in_any_process, is_first, say
 from ipujax._layout import Layout
 from ipujax._running.runner import Runner
 from ipujax._state.arrays import HeldArray
@@ -46,7 +45,7 @@ class RunCheckpoints:
         """Between skipped calls of `fit` the weights are a later call's, and must not replace the earlier ones."""
         if not self._position.has_calls_to_replay:
             return True
-        exists = bool(largest(np.array([path.exists()], np.int32)).any())
+        exists = in_any_process(path.exists())
         warnings.warn(
             f"The trainer holds the weights of a later fit of the saved run, so {path} "
             + ("is left as it is. To replace it, first restore the checkpoint by name." if exists else "gets those."),

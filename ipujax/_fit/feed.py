@@ -4,15 +4,15 @@ import base64
 import json
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import NamedTuple, Self
 
+from ipujax._callers_mesh import back_in, callers_mesh
 from ipujax._checkpoints.manifest import Json
 from ipujax._fit import checksums
 from ipujax._fit.prefetch import Prefetcher
-from ipujax._graph.meshes import back_in, callers_mesh
 from ipujax._hosts import say
 from ipujax._running.batch import Batch, as_batch
 from ipujax.data import Batches
@@ -242,28 +242,3 @@ def _warn_of_other_data(difference: str, taken: int) -> None:
         "be repeated or missed. To start the data afresh, restore with weights_only=True and use a new checkpoint_dir.",
         stacklevel=3,
     )
-
-
-def in_groups(items: Iterator[Item], size: int, left: Callable[[], float], keep_whole: bool) -> Iterator[list[Item]]:
-    """Runs of `size` batches of one shape. Other batches come singly, so that a shape has two programs at most.
-
-    The batches before a bad one still come, as they would one at a time, unless their group is to be kept whole.
-    """
-    group: list[Item] = []
-    try:
-        for item in items:
-            if group and item.batch.signature != group[0].batch.signature:
-                yield from ([single] for single in group)
-                group = []
-            group.append(item)
-            if left() < size:
-                yield from ([single] for single in group)
-                group = []
-            elif len(group) == size:
-                yield group
-                group = []
-    except Exception:
-        if not keep_whole:
-            yield from ([single] for single in group)
-        raise
-    yield from ([single] for single in group)

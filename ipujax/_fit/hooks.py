@@ -7,10 +7,10 @@ from copy import deepcopy
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from ipujax._callers_mesh import back_in, callers_mesh
 from ipujax._checkpoints import folders
 from ipujax._fit.calls import CallbackRecord, Event, FitCall
 from ipujax._fit.matching import describe, match, new_record, other_settings
-from ipujax._graph.meshes import back_in, callers_mesh
 from ipujax._hosts import is_first, say
 from ipujax._state.store import StateStore
 

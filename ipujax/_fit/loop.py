@@ -15,14 +15,15 @@ import numpy as np
 from ipujax._fit import checksums
 from ipujax._fit.calls import Event
 from ipujax._fit.checkpoints import RunCheckpoints
-from ipujax._fit.feed import Feed, Item, in_groups
+from ipujax._fit.feed import Feed, Item
+from ipujax._fit.groups import in_groups
 from ipujax._fit.health import Health
 from ipujax._fit.hooks import Hooks
 from ipujax._fit.options import FitOptions
 from ipujax._fit.position import Position, Standing
 from ipujax._fit.progress import Reporter
 from ipujax._fit.stalls import Stalled, StallWatch
-from ipujax._hosts import is_first, largest, say
+from ipujax._hosts import in_any_process, is_first, largest, say
 from ipujax._limits import MOST_READ_AHEAD
 from ipujax._reports.history import History
 from ipujax._running.batch import as_batch
@@ -129,7 +130,8 @@ class Fit:
         self._checkpoints.require_writable(directory)
         self._hooks.name_earlier_ends()
         self._hooks.note_where_logs_begin()
-        # A call that a callback stopped goes on when it is run again, unless the checkpoint shows that this one began.
+        # If a callback stopped the previous `fit`, running the script again would resume that one. So save before
+        # the first update, to record that this one has begun.
         if self.position.follows_a_stop(self._updates) and self._checkpoints.has_one_of_this_update():
             self._has_moved = self._must_save_first = True
 
@@ -140,7 +142,7 @@ class Fit:
             return False
         asked = any(record.asked_to_stop for record in self._call.callbacks)
         owes = position.updates_in_epoch == self._length if self._updates_left() <= 0 else asked
-        return bool(largest(np.array([owes], np.int32)).any())
+        return in_any_process(owes)
 
     def _has_work(self) -> bool:
         return self.position.epochs < self._call.last_epoch and not self._should_stop()
@@ -186,7 +188,7 @@ class Fit:
                     self._end_epoch()
         except Stalled:
             self._has_stalled = True
-            self._should_stop()  # the others ask after each read
+            self._should_stop()  # matches the other processes' call after each read, and tells them of the stall
 
     def _train_on_epoch(self) -> bool:
         """False if it stopped before the data ended."""
@@ -295,7 +297,7 @@ class Fit:
         if self._directory is None:
             return
         self._checkpoints.writer.wait()
-        if not largest(np.array([self._is_unsaved], np.int32)).any():
+        if not in_any_process(self._is_unsaved):
             return
         self._health.check_state()
         self._has_moved = self._must_save_first = self._hooks.have_news = False

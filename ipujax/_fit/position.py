@@ -50,7 +50,8 @@ class Position:
         self._next_call = 0
         self._unvisited = range(0)  # the calls that came from a checkpoint, and that this script has not reached
         self._source: Iterable[object] | None = None  # the data that the cursor is about
-        self._restored = False  # then, with no source, the cursor is about whatever data comes next
+        # After a restore there is no source, and the cursor is taken to belong to the next data that `fit` gets.
+        self._restored = False
         self._feed: Feed | None = None  # the last call's, so that the next can carry on with it
         self._directory: Path | None = None  # the last call's checkpoint folder
         self._own_directories: frozenset[Path] = frozenset()  # all that hold this run

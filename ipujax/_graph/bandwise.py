@@ -14,7 +14,8 @@ from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipujax._graph.axes import REDUCTIONS, operand_axes, resized, with_entry
 from ipujax._graph.bands import BANDS_SCOPE, Bands, Window
-from ipujax._graph.equations import Atom, FlatJaxpr, inlined, needed_for, shape_of, variables
+from ipujax._graph.equations import Atom, FlatJaxpr, needed_for, shape_of, variables
+from ipujax._graph.flattening import inlined
 
 _COMBINERS = dict(
     zip(

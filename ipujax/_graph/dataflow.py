@@ -1,29 +1,10 @@
 """Places the operations of a computation beside the arrays that they work on."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
 
-import jax
-import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Primitive, Var, primitives
+from jax.extend.core import JaxprEqn, Var
 
-from ipujax._graph.equations import (
-    FlatJaxpr,
-    bind,
-    flatten,
-    is_product,
-    needed_for,
-    nested,
-    read,
-    run,
-    shape_of,
-    trace,
-    variables,
-)
-
-_DECOMPOSITIONS = [value for value in vars(jax.lax.linalg).values() if isinstance(value, Primitive)]
-_COSTLY = {*_DECOMPOSITIONS, primitives.sort_p}
+from ipujax._graph.equations import shape_of, variables
 
 
 def place_beside_operands(equations: list[JaxprEqn], inputs: Mapping[Var, int]) -> list[int | None]:
@@ -39,40 +20,3 @@ def place_beside_operands(equations: list[JaxprEqn], inputs: Mapping[Var, int]) 
             known |= dict.fromkeys(equation.outvars, place)
         places.append(place)
     return places
-
-
-def without_branches(flat: FlatJaxpr) -> FlatJaxpr:
-    """Turns each `cond` into all its branches and a choice for each result, so that it ties no arrays together.
-
-    Each costly operation in a branch gets a `cond` of its own, so it still runs only when its branch is chosen.
-    """
-    flat = replace(flat, equations=needed_for(flat.equations, flat.outputs, effects=True))
-    if not any(map(_is_harmless_cond, flat.equations)):
-        return flat
-
-    def apply(chosen: jax.Array | None, equation: JaxprEqn, arguments: list[jax.Array]) -> list[jax.Array]:
-        if _is_harmless_cond(equation):
-            index, *operands = arguments
-            results = [
-                replay(flatten(branch, final=True), operands, (index == number) & (True if chosen is None else chosen))
-                for number, branch in enumerate(equation.params["branches"])
-            ]
-            return [jax.lax.select_n(index, *choices) for choices in zip(*results, strict=True)]
-        if chosen is None or not (is_product(equation) or equation.primitive in _COSTLY or any(nested(equation))):
-            return bind(equation, arguments)
-        shapes = list(map(shape_of, equation.outvars))
-        return jax.lax.cond(chosen, lambda: list(bind(equation, arguments)), lambda: list(map(jnp.zeros_like, shapes)))
-
-    def replay(body: FlatJaxpr, arguments: list[jax.Array], chosen: jax.Array | None = None) -> list[jax.Array]:
-        values = body.constants | dict(zip(body.inputs, arguments, strict=True))
-        run(body.equations, values, partial(apply, chosen))
-        return read(values, body.outputs)
-
-    return trace(lambda *arguments: replay(flat, list(arguments)), list(map(shape_of, flat.inputs)), final=True)
-
-
-def _is_harmless_cond(equation: JaxprEqn) -> bool:
-    """A branch that was not chosen must not call Python, nor enter a loop that might never end."""
-    if equation.primitive is not primitives.cond_p or equation.effects:
-        return False
-    return not any(e.primitive is primitives.while_p or "callback" in e.primitive.name for e in nested(equation))

@@ -1,20 +1,15 @@
 """Jaxprs as flat lists of equations, which can be sliced and replayed."""
 
-import os
-from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import compress
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, Generic, NamedTuple, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
-from jax.interpreters.partial_eval import dce_jaxpr
-
-from ipujax._marks import CHECKPOINT, STAGE_ENTRY
 
 Atom = Var | Literal
 Values = dict[Var, jax.Array]
@@ -24,12 +19,7 @@ T = TypeVar("T")
 
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")  # by name, as JAX exports only two
 VIEWS = (primitives.reshape_p, primitives.transpose_p, primitives.broadcast_in_dim_p, primitives.squeeze_p)
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-# Custom derivatives can be opened only once nothing will be differentiated any more.
-_CALLS = {primitives.jit_p: "jaxpr", primitives.closed_call_p: "call_jaxpr"}
-_CUSTOM_CALLS = {primitives.custom_jvp_call_p: "call_jaxpr", primitives.custom_vjp_call_p: "call_jaxpr"}
-# Stands in for the effect that `rng_uniform` does not declare, although it gives new numbers whenever it is repeated.
-_DRAWS = frozenset(["draws"])
+CUSTOM_CALLS = {primitives.custom_jvp_call_p: "call_jaxpr", primitives.custom_vjp_call_p: "call_jaxpr"}
 
 
 @dataclass(frozen=True)
@@ -39,115 +29,27 @@ class FlatJaxpr:
     equations: list[JaxprEqn]
     constants: Values
 
-    def __call__(self, *arguments: jax.Array) -> list[jax.Array]:
-        values = {**self.constants, **dict(zip(self.inputs, arguments, strict=True))}
-        run(self.equations, values)
+    def __call__(self, *arguments: jax.Array, apply: Rule | None = None) -> list[jax.Array]:
+        values = self.constants | dict(zip(self.inputs, arguments, strict=True))
+        run(self.equations, values, apply or bind)
         return read(values, self.outputs)
-
-
-def trace(
-    function: Callable[..., Sequence[jax.Array]], shapes: Sequence[jax.ShapeDtypeStruct], *, final: bool = False
-) -> FlatJaxpr:
-    """Traces a function of flat arguments. A `final` jaxpr will not be differentiated."""
-    return flatten(jax.make_jaxpr(function)(*shapes), final=final)
 
 
 def opened(jaxpr: Jaxpr | ClosedJaxpr) -> FlatJaxpr:
     """A jaxpr, open or closed, as it stands."""
-    body = _body(jaxpr)
+    body = body_of(jaxpr)
     constants = dict(zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True))
     return FlatJaxpr(list(body.invars), list(body.outvars), list(body.eqns), constants)
 
 
-def flatten(jaxpr: Jaxpr | ClosedJaxpr, *, final: bool) -> FlatJaxpr:
-    """A jaxpr, open or closed, with its nested calls written out in place."""
-    calls = _CALLS | _CUSTOM_CALLS if final else _CALLS
-    equations: list[JaxprEqn] = []
-    constants: Values = {}
-
-    def inline(
-        jaxpr: Jaxpr | ClosedJaxpr, arguments: Sequence[Atom], caller: source_info_util.SourceInfo | None
-    ) -> list[Atom]:
-        body = _body(jaxpr)
-        renamed = dict(zip(body.invars, arguments, strict=True))
-        for var, value in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True):
-            renamed[var] = fresh = Var(var.aval)
-            constants[fresh] = value
-        # JAX caches its own functions' traces, whose tracebacks then show the first caller ever.
-        cached = _JAX_FOLDER in (body.debug_info.func_src_info or "")
-        for equation in body.eqns:
-            inputs = [renamed[atom] if isinstance(atom, Var) else atom for atom in equation.invars]
-            source = equation.source_info
-            if caller is not None:
-                source = source.replace(
-                    name_stack=caller.name_stack + source.name_stack,
-                    traceback=caller.traceback if cached else source.traceback,
-                )
-            if equation.primitive in calls:
-                outputs = inline(equation.params[calls[equation.primitive]], inputs, source)
-            elif equation.primitive is primitives.remat_p and not final and not _has_marks(equation):
-                outputs, kept = _trim_remat(equation.replace(invars=inputs, source_info=source))
-                equations.append(kept)
-            else:
-                made = [Var(var.aval) for var in equation.outvars]
-                equations.append(equation.replace(invars=inputs, outvars=made, source_info=source))
-                outputs = list(made)
-            renamed.update(zip(equation.outvars, outputs, strict=True))
-        return [renamed[atom] if isinstance(atom, Var) else atom for atom in body.outvars]
-
-    inputs = [Var(var.aval) for var in _body(jaxpr).invars]
-    outputs = inline(jaxpr, inputs, None)
-    return FlatJaxpr(inputs, outputs, list(map(_with_hidden_effects, equations)), constants)
-
-
-def _with_hidden_effects(equation: JaxprEqn) -> JaxprEqn:
-    draws = any(inner.primitive is primitives.rng_uniform_p for inner in at_any_depth([equation]))
-    return equation.replace(effects=equation.effects or _DRAWS) if draws else equation  # type: ignore[arg-type]
-
-
-def inlined(
-    function: Callable[..., jax.Array], operands: Sequence[Atom], like: JaxprEqn | None
-) -> tuple[list[JaxprEqn], Atom]:
-    """The equations that apply `function` to `operands`, with the source line of `like`, and their result."""
-    flat = trace(lambda *arrays: [function(*arrays)], [shape_of(atom, keep_weak_type=True) for atom in operands])
-    given = dict(zip(flat.inputs, operands, strict=True))
-
-    def renamed(atom: Atom) -> Atom:
-        return given.get(atom, atom) if isinstance(atom, Var) else atom
-
-    def moved(equation: JaxprEqn) -> JaxprEqn:
-        outer = (like or equation).source_info
-        source = outer.replace(name_stack=outer.name_stack + equation.source_info.name_stack)
-        return equation.replace(invars=list(map(renamed, equation.invars)), source_info=source)
-
-    return list(map(moved, flat.equations)), renamed(flat.outputs[0])
-
-
-def _has_marks(equation: JaxprEqn) -> bool:
-    return any(is_named(inner, name) for inner in nested(equation) for name in (STAGE_ENTRY, CHECKPOINT))
-
-
-def _trim_remat(equation: JaxprEqn) -> tuple[list[Atom], JaxprEqn]:
-    """`nnx.remat` passes a module's every array through. Only what it uses should tie it to a stage."""
-    body, parameters = equation.params["jaxpr"], dict(equation.params)
-    passed = dict(zip(body.invars, equation.invars, strict=True))
-    computed = [not (isinstance(atom, Var) and atom in passed) for atom in body.outvars]
-    outputs = [Var(atom.aval) if own else passed[atom] for atom, own in zip(body.outvars, computed, strict=True)]
-    parameters["jaxpr"], used = dce_jaxpr(body, computed)
-    if isinstance(parameters["prevent_cse"], tuple):
-        parameters["prevent_cse"] = tuple(compress(parameters["prevent_cse"], used))
-    inputs, made = list(compress(equation.invars, used)), variables(compress(outputs, computed))
-    return outputs, equation.replace(invars=inputs, outvars=made, params=parameters)
-
-
-def _body(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
+def body_of(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
 def bind(equation: JaxprEqn, arguments: Sequence[jax.Array], **changed: object) -> list[jax.Array]:
     """Applies an equation's operation to new arguments."""
     parameters = equation.primitive.get_bind_params({**equation.params, **changed})
-    if equation.primitive in _CUSTOM_CALLS:  # a rule may index a constant, which NumPy cannot do with a traced number
+    if equation.primitive in CUSTOM_CALLS:  # a rule may index a constant, which NumPy cannot do with a traced number
         arguments = [jnp.asarray(x) if np.ndim(x) else x for x in arguments]
     mesh = jax.sharding.get_abstract_mesh()  # the equation's own context would hide a shard_map
     with equation.ctx.manager, nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
@@ -228,30 +130,15 @@ def bytes_of(shapes: Iterable[jax.ShapeDtypeStruct]) -> int:
     return sum(shape.size * shape.dtype.itemsize for shape in shapes)
 
 
-def needed_for(
-    equations: Sequence[JaxprEqn],
-    outputs: Iterable[Atom],
-    given: Container[Var] = (),
-    *,
-    effects: bool = False,
-) -> list[JaxprEqn]:
-    """The equations that compute `outputs` from `given` and, if asked, those that have effects."""
-    wanted = {var for var in variables(outputs) if var not in given}
+def needed_for(equations: Sequence[JaxprEqn], outputs: Iterable[Atom], *, effects: bool = False) -> list[JaxprEqn]:
+    """The equations that compute `outputs` and, if asked, those that have effects."""
+    wanted = set(variables(outputs))
     kept = []
     for equation in reversed(equations):
         if (effects and equation.effects) or not wanted.isdisjoint(equation.outvars):
             kept.append(equation)
-            wanted.update(var for var in variables(equation.invars) if var not in given)
+            wanted.update(variables(equation.invars))
     return kept[::-1]
-
-
-def prune(equations: Sequence[JaxprEqn], outputs: list[Atom]) -> tuple[FlatJaxpr, list[Var]]:
-    """Like `needed_for`, but inside loops too. Returns the jaxpr and the variables it takes."""
-    equations = needed_for(equations, outputs)
-    inputs = free_variables(equations, outputs)
-    whole = jax.make_jaxpr(FlatJaxpr(inputs, outputs, equations, {}))(*map(shape_of, inputs))
-    jaxpr, used = dce_jaxpr(whole.jaxpr, True)
-    return flatten(jaxpr, final=True), list(compress(inputs, used))
 
 
 def free_variables(equations: Sequence[JaxprEqn], outputs: Iterable[Atom] = ()) -> list[Var]:
@@ -270,16 +157,21 @@ def descendants(equations: Iterable[JaxprEqn], roots: Collection[Var]) -> set[Va
     return reached
 
 
-def scan_operands(equation: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
-    """The constants, the carry and the stacked inputs."""
-    body = _body(equation.params["jaxpr"])
+class ScanOperands(NamedTuple, Generic[T]):
+    constants: list[T]
+    carry: list[T]
+    stacked: list[T]
+
+
+def scan_operands(equation: JaxprEqn, operands: Sequence[T]) -> ScanOperands[T]:
+    body = body_of(equation.params["jaxpr"])
 
     # JAX versions count them differently, but stacked ones always have an extra axis.
     def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
         return sum(shape_of(a).ndim == shape_of(b).ndim for a, b in zip(outer, inner, strict=True))
 
     carried, end = unstacked(equation.outvars, body.outvars), unstacked(equation.invars, body.invars)
-    return list(operands[: end - carried]), list(operands[end - carried : end]), list(operands[end:])
+    return ScanOperands(list(operands[: end - carried]), list(operands[end - carried : end]), list(operands[end:]))
 
 
 def nested(equation: JaxprEqn) -> Iterator[JaxprEqn]:

@@ -6,23 +6,20 @@ become marks that name the axes alone, so that an executor can apply them on its
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
-from functools import wraps
-from typing import ParamSpec, TypeVar, cast
+from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn, primitives
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
+from ipujax._callers_mesh import callers_mesh
 from ipujax._graph.equations import FlatJaxpr, at_any_depth, bind, is_key
 from ipujax._graph.refusals import OWN_DEVICES
 from ipujax._graph.walk import replace_everywhere
 
-Given = ParamSpec("Given")
 Result = TypeVar("Result")
 Split = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes that it is split over
 
@@ -30,7 +27,6 @@ _CONSTRAINT = "ipujax_constraint:"
 _UNKNOWN_AXIS = re.compile(r"Resource axis: (.+?) of P")
 _OTHER_MESH = re.compile("cannot change the size|marked as manual|mesh passed to shard_map")
 _ANY_AXIS = "ipujax_any"
-_CALLERS_MESH: ContextVar[Mesh | None] = ContextVar("callers_mesh", default=None)
 
 
 def trace_on_its_mesh(trace: Callable[[], Result], axes: Iterable[str] = ()) -> Result:
@@ -59,45 +55,6 @@ def trace_on_its_mesh(trace: Callable[[], Result], axes: Iterable[str] = ()) -> 
             if missing is None or missing in names:
                 raise
             names.append(missing)
-
-
-def outside_any_mesh(function: Callable[Given, Result]) -> Callable[Given, Result]:
-    """The layout chooses the devices, so a mesh that the caller has set must not."""
-
-    @wraps(function)
-    def wrapped(*arguments: Given.args, **keywords: Given.kwargs) -> Result:
-        if jax.sharding.get_abstract_mesh().empty:
-            return function(*arguments, **keywords)
-        token = _CALLERS_MESH.set(jax.sharding.get_mesh())
-        try:
-            with jax.set_mesh(None):
-                return function(*arguments, **keywords)
-        finally:
-            _CALLERS_MESH.reset(token)
-
-    return wrapped
-
-
-def callers_mesh() -> Mesh | None:
-    """The one that `outside_any_mesh` has set aside on this thread."""
-    return _CALLERS_MESH.get()
-
-
-def back_in(mesh: Mesh | None) -> AbstractContextManager[object]:
-    """For the caller's own code, such as a data source or a callback."""
-    return nullcontext() if mesh is None else jax.set_mesh(mesh)
-
-
-def read_in_callers_mesh(source: Iterable[Result]) -> Iterator[Result]:
-    with back_in(callers_mesh()):
-        items = iter(source)
-    while True:
-        with back_in(callers_mesh()):
-            try:
-                item = next(items)
-            except StopIteration:
-                return
-        yield item
 
 
 def split_of(spec: Iterable[object]) -> Split:

@@ -118,7 +118,10 @@ def _readers(equations: list[JaxprEqn]) -> list[list[int]]:
 def _resolve(
     equations: list[JaxprEqn], floats: list[bool], marks: list[int | None], before: list[int], strict: bool
 ) -> list[int | None]:
-    """Marked equations keep their stage. Others take the one before, as far as their data allows.
+    """The stage of each equation.
+
+    A marked equation keeps its stage. An unmarked one takes that of the last mark before it, but no later than any
+    marked equation that depends on it, and never earlier than its operands.
 
     Unless it is `strict`, a value that would flow to an earlier stage takes its readers along to its own.
     """

@@ -12,7 +12,8 @@ from typing import cast
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from ipujax._graph.equations import FlatJaxpr, bind, is_ref, read, run, shape_of, trace, variables
+from ipujax._graph.equations import FlatJaxpr, bind, is_ref, read, run, shape_of, variables
+from ipujax._graph.flattening import trace
 from ipujax._graph.source import source_line
 
 

@@ -7,7 +7,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from ipujax._graph.bands import Window, join_bands
 from ipujax._graph.bandwise import new_band
-from ipujax._graph.equations import Atom, inlined, scan_operands
+from ipujax._graph.equations import Atom, scan_operands
+from ipujax._graph.flattening import inlined
 
 
 def window_of_steps(scan: JaxprEqn, first: int, end: int) -> Window:

@@ -7,7 +7,7 @@ from jax.extend.core import Var
 from ipujax._graph.equations import Atom, free_variables
 from ipujax._graph.phases import PhaseCode
 from ipujax._graph.staged import StagedProgram
-from ipujax.schedules._tasks import Kind, Link, Phase
+from ipujax.schedules._tasks import Link, Phase
 
 
 def with_shortcuts(program: StagedProgram) -> StagedProgram:
@@ -19,7 +19,7 @@ def with_shortcuts(program: StagedProgram) -> StagedProgram:
         for code in phases.values()
         for link, atoms in code.stores.items()
     }
-    for phase in sorted(phases, key=lambda phase: phase.stage if phase.kind is Kind.FORWARD else -phase.stage):
+    for phase in program.serial_order:
         _bypass(phase, phases[phase], messages)
     return replace(
         program,

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from jax.extend.core import JaxprEqn, Var, primitives
 
+from ipujax._graph.derivatives import Differentiated
 from ipujax._graph.equations import VIEWS, Atom, free_variables, is_product, needed_for, nested, shape_of, variables
-from ipujax._graph.phases import Differentiated, PhaseCode
+from ipujax._graph.phases import PhaseCode
 from ipujax._graph.streaming import rearrangements, runs_in_segments
 from ipujax._graph.traced import Role
 from ipujax.schedules._tasks import Kind, Link, Phase
@@ -32,7 +33,11 @@ def slice_phases(
 
 
 def _join(early: PhaseCode, late: PhaseCode, link: Link, recompute: bool) -> tuple[PhaseCode, PhaseCode]:
-    """Lets `late` rebuild what is cheap, or with `recompute` all it can, and stashes the rest."""
+    """Chooses what `early` stashes for `late`.
+
+    `late` computes cheap values again: work on weights alone, views and simple arithmetic. With `recompute` it repeats
+    all but effects and checkpointed scans. Whatever else it reads is stashed.
+    """
     # Running state will have moved on by then; every other input can be read again.
     inputs = {var: source for var, source in late.inputs.items() if source.role is not Role.RUNNING}
     steady = {*early.constants, *(v for v, s in inputs.items() if s.role not in (Role.BATCH, Role.CLOCK))}
@@ -72,7 +77,7 @@ def _with_arithmetic(equations: list[JaxprEqn], repeated: list[JaxprEqn], at_han
 
 
 def _is_view(equation: JaxprEqn) -> bool:
-    """Whether the result is as well kept in the form of the operand, which is never larger."""
+    """Whether to stash the operand instead of the result, as for a reshape or a widening cast. It is never larger."""
     if equation.primitive is primitives.convert_element_type_p:
         return shape_of(equation.invars[0]).dtype.itemsize <= shape_of(equation.outvars[0]).dtype.itemsize
     return equation.primitive in VIEWS

@@ -48,8 +48,7 @@ class Splitter:
     def __init__(self, traced: Traced, aliases: dict[str, set[str]]) -> None:
         self.traced, self.aliases = traced, aliases
         self.equations, floats = live_equations(traced)
-        self._names = {var: traced.names.weights[i] for var, i in traced.with_role(Role.WEIGHT).items()}
-        self._names |= {var: traced.names.frozen[i] for var, i in traced.with_role(Role.FROZEN).items()}
+        self._names = traced.weight_names(traced.inputs)
         self._dimensions = {name: shape_of(var).ndim for var, name in self._names.items()}
         self._makers: dict[Var, JaxprEqn] = {}  # of the values that are computed from weights alone
         self._uses: dict[tuple[Var, Window | None], list[Use]] = {}
@@ -75,7 +74,9 @@ class Splitter:
         whole = list(dict.fromkeys(use for var in variables(equation.invars) for use in self._uses_of(var, None)))
         if equation.primitive is not primitives.scan_p:
             return [whole]
-        stacked = [var for var in variables(scan_operands(equation, equation.invars)[2]) if self._uses_of(var, None)]
+        stacked = [
+            var for var in variables(scan_operands(equation, equation.invars).stacked) if self._uses_of(var, None)
+        ]
         windows = [
             window_of_steps(equation, step, step + 1) for step in range(equation.params["length"] * bool(stacked))
         ]
@@ -135,7 +136,8 @@ class Splitter:
         for path in paths:
             later = [cut for cut in self.reads if not cuts or cut >= cuts[-1]]
             runs = [list(run) for hit, run in groupby(later, lambda c: self._reads_under(c, path)) if hit]  # noqa: B023
-            if len(runs) > 1 and runs[0][0] == later[0]:  # a tied weight that opens the stage before, too
+            # A tied weight is read twice. If its first use begins the previous stage, the cut goes at its second.
+            if len(runs) > 1 and runs[0][0] == later[0]:
                 del runs[0]
             hits = [cut for run in runs for cut in run if cut not in cuts]
             if hits:

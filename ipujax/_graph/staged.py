@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,12 @@ from jax.extend.core import JaxprEqn
 from ipujax._graph.equations import at_any_depth
 from ipujax._graph.phases import PhaseCode
 from ipujax._graph.traced import Traced
-from ipujax.schedules._tasks import Phase
+from ipujax.schedules._tasks import Kind, Phase
+
+
+class Advanced(NamedTuple):
+    state: list[jax.Array]  # after the last micro-batch
+    clocks: dict[int, jax.Array]  # by position, a stack of each clock's value at the start of every micro-batch
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,17 @@ class StagedProgram:
     phases: dict[Phase, PhaseCode]
 
     @property
+    def last_forward(self) -> PhaseCode:
+        """The phase that has the results."""
+        return self.phases[max(phase for phase in self.phases if phase.kind is Kind.FORWARD)]
+
+    @property
+    def serial_order(self) -> list[Phase]:
+        """The phases in an order in which one micro-batch can go through them."""
+        forward = sorted(phase for phase in self.phases if phase.kind is Kind.FORWARD)
+        return [*forward, *sorted(self.phases.keys() - forward, key=lambda phase: (-phase.stage, phase.kind))]
+
+    @property
     def convolves(self) -> bool:
         return any(code.convolves for code in self.phases.values())
 
@@ -36,16 +53,14 @@ class StagedProgram:
     def _equations(self) -> list[JaxprEqn]:
         return [equation for code in self.phases.values() for equation in at_any_depth(code.equations)]
 
-    def advance_clocks(
-        self, state: Sequence[jax.Array], micro_batches: int
-    ) -> tuple[list[jax.Array], dict[int, jax.Array]]:
-        """The state after so many micro-batches and, by position, each clock's value at the start of each."""
+    def advance_clocks(self, state: Sequence[jax.Array], micro_batches: int) -> Advanced:
+        """Takes the clocks, such as random counters, through so many micro-batches."""
         positions = self.traced.clocks
         if not positions:
-            return list(state), {}
+            return Advanced(list(state), {})
         start = [state[i] for i in positions]
         last, each = jax.lax.scan(lambda clocks, _: (self._tick(state, clocks), clocks), start, length=micro_batches)
-        return self._with_clocks(state, last), dict(zip(positions, each, strict=True))
+        return Advanced(self._with_clocks(state, last), dict(zip(positions, each, strict=True)))
 
     def skip_clocks(self, state: Sequence[jax.Array], micro_batches: jax.Array) -> list[jax.Array]:
         """The state after a number of micro-batches that is known only at run time."""

@@ -43,7 +43,7 @@ def streaming(batch: Mapping[Var, Callable[[Handle], jax.Array]], handle: Handle
             return bind(equation, arguments)
         body, options = opened(equation.params["jaxpr"]), equation.params
         constants, start, stacked = scan_operands(equation, arguments)
-        atoms = scan_operands(equation, equation.invars)[2]
+        atoms = scan_operands(equation, equation.invars).stacked
         streamed = {i: atom for i, atom in enumerate(atoms) if isinstance(atom, Var) and atom in rearranged}
         if not streamed:
             return bind(equation, arguments)

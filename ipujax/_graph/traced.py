@@ -1,9 +1,9 @@
 """One micro-batch's computation, traced, with its inputs told apart by the way they change."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +11,15 @@ from jax.extend.core import JaxprEqn, Var
 
 from ipujax._fusible import keeping_pieces
 from ipujax._graph.bands import Banding
-from ipujax._graph.equations import (
-    Atom,
-    FlatJaxpr,
-    flatten,
-    needed_for,
-    nested,
-    prune,
-    read,
-    shape_of,
-    variables,
-)
+from ipujax._graph.equations import Atom, FlatJaxpr, needed_for, nested, read, shape_of, variables
+from ipujax._graph.flattening import flatten, prune
 from ipujax._graph.meshes import trace_on_its_mesh, without_meshes
 from ipujax._graph.refs import without_refs
 from ipujax._graph.refusals import refuse_unsupported
+from ipujax.optim._trees import wide_type
 
 Leaf = TypeVar("Leaf")
+Group = TypeVar("Group", covariant=True)
 
 
 class Role(StrEnum):
@@ -61,6 +54,22 @@ class Bandings(NamedTuple):
     state: Banding
 
 
+class _ByRole(Protocol[Group]):
+    @property
+    def weights(self) -> Group: ...
+
+    @property
+    def frozen(self) -> Group: ...
+
+    @property
+    def state(self) -> Group: ...
+
+
+def of_role(groups: _ByRole[Group], role: Role) -> Group:
+    """The group that the position of such an input counts in. All kinds of state share one."""
+    return {Role.WEIGHT: groups.weights, Role.FROZEN: groups.frozen}.get(role, groups.state)
+
+
 def is_under(name: str, path: str) -> bool:
     return f"{name}/".startswith(f"{path.strip('/')}/")
 
@@ -81,13 +90,21 @@ class Outcome(NamedTuple):
     weighting: Weighting[jax.Array] | None = None
 
 
+class Outputs(NamedTuple):
+    results: Sequence[Atom]
+    objective: Atom | None
+    weighting: Weighting[Atom] | None
+
+
 @dataclass(frozen=True)
 class Traced:
-    """Attributes:
-    jaxpr: Its outputs are the results' leaves, then any objective and weighting.
-    writes: The new value of each running state, by position.
-    banding: Where a stacked array is cut, `inputs`, `shapes`, `names` and `writes` are those of its bands.
-    advance: Maps the whole state to the clocks' values one micro-batch later.
+    """The computation on one micro-batch, before it is cut into stages.
+
+    Attributes:
+        jaxpr: Its outputs are the results' leaves, then any objective and weighting.
+        writes: The new value of each running state, by position.
+        banding: Where a stacked array is cut, `inputs`, `shapes`, `names` and `writes` are those of its bands.
+        advance: Maps the whole state to the clocks' values one micro-batch later.
     """
 
     jaxpr: FlatJaxpr
@@ -106,11 +123,21 @@ class Traced:
     def result_count(self) -> int:
         return self.result_tree.num_leaves
 
-    def name_outputs(self, outputs: Sequence[Atom]) -> tuple[Sequence[Atom], Atom | None, Weighting[Atom] | None]:
-        """The results, the objective and the weighting, from a list like the jaxpr's outputs."""
+    def name_outputs(self, outputs: Sequence[Atom]) -> Outputs:
+        """Tells apart the entries of a list like the jaxpr's outputs."""
         results, rest = outputs[: self.result_count], list(outputs[self.result_count :])
         objective = rest.pop(0) if self.training else None
-        return results, objective, Weighting(*rest) if self.weighted else None
+        return Outputs(results, objective, Weighting(*rest) if self.weighted else None)
+
+    @property
+    def gradient_shapes(self) -> list[jax.ShapeDtypeStruct]:
+        """The weights' shapes, in the type that their gradients are added up in."""
+        return [jax.ShapeDtypeStruct(weight.shape, wide_type(weight.dtype)) for weight in self.shapes.weights]
+
+    def weight_names(self, inputs: Mapping[Var, Input]) -> dict[Var, str]:
+        """The names of those inputs that are weights, trainable or frozen."""
+        weights = {var: own for var, own in inputs.items() if own.role in (Role.WEIGHT, Role.FROZEN)}
+        return {var: of_role(self.names, role)[position] for var, (role, position) in weights.items()}
 
     def with_role(self, *roles: Role) -> dict[Var, int]:
         return {var: source.position for var, source in self.inputs.items() if source.role in roles}
@@ -121,11 +148,15 @@ class Traced:
 
     def steering_state(self) -> list[str]:
         """Running state that the objective reads, through which the replica count reaches the weights."""
-        if not self.writes:
+        objective = self.name_outputs(self.jaxpr.outputs).objective
+        if not self.writes or objective is None:
             return []
-        objective = self.jaxpr.outputs[self.result_count]
-        running = self.with_role(Role.RUNNING)
-        return [self.names.state[running[var]] for var in prune(self.jaxpr.equations, [objective])[1] if var in running]
+        running, read_by_objective = self.with_role(Role.RUNNING), prune(self.jaxpr.equations, [objective]).inputs
+        return [self.names.state[running[var]] for var in read_by_objective if var in running]
+
+    def rules_out_replicas(self) -> bool:
+        """Whether replicas would be refused, or would change the trained weights."""
+        return bool(self.unaveraged_state() or self.steering_state())
 
 
 def trace_micro_batch(
@@ -191,7 +222,11 @@ def _find_clocks(flat: FlatJaxpr, own: Arguments[Var], changed: dict[int, Atom])
 
 
 def _dependent(equations: list[JaxprEqn], roots: list[Var], asked: Iterable[Atom]) -> set[Var]:
-    """Like `descendants`, but follows counters one by one through the loops and remats that carry them."""
+    """The values that depend on `roots`.
+
+    Unlike `descendants`, it looks inside loops and remats for each integer or scalar result. So a random counter is
+    not taken to depend on the data just because both pass through one scan.
+    """
     reached = set(roots)
     relevant = set(variables([*asked, *(atom for equation in equations for atom in equation.invars)]))
     for equation in equations:
@@ -203,6 +238,6 @@ def _dependent(equations: list[JaxprEqn], roots: list[Var], asked: Iterable[Atom
         for var in relevant.intersection(equation.outvars):
             shape = shape_of(var)
             counter = not jnp.issubdtype(shape.dtype, jnp.inexact) or shape.ndim == 0
-            if not counter or not reached.isdisjoint(prune([equation], [var])[1]):
+            if not counter or not reached.isdisjoint(prune([equation], [var]).inputs):
                 reached.add(var)
     return reached

@@ -5,18 +5,8 @@ from collections.abc import Callable, Iterable
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from ipujax._graph.equations import (
-    FlatJaxpr,
-    Rule,
-    at_any_depth,
-    bind,
-    flatten,
-    is_ref,
-    opened,
-    read,
-    run,
-    shape_of,
-)
+from ipujax._graph.equations import FlatJaxpr, Rule, at_any_depth, bind, is_ref, opened, shape_of
+from ipujax._graph.flattening import flatten
 
 Replacement = Callable[[JaxprEqn, list[jax.Array]], jax.Array | list[jax.Array]]
 # Computes an equation from its operands, and from those of its parameters that are rewritten programs.
@@ -77,9 +67,7 @@ def replace_everywhere(flat: FlatJaxpr, rebind: Rebinding, tidy: Callable[[jax.A
 
 def _retrace(body: FlatJaxpr, apply: Rule, finish: Callable[[jax.Array], jax.Array] = lambda x: x) -> ClosedJaxpr:
     def replay(*arguments: jax.Array) -> list[jax.Array]:
-        values = body.constants | dict(zip(body.inputs, arguments, strict=True))
-        run(body.equations, values, apply)
-        return list(map(finish, read(values, body.outputs)))
+        return list(map(finish, body(*arguments, apply=apply)))
 
     return jax.make_jaxpr(replay)(*(v.aval if is_ref(v) else shape_of(v, keep_weak_type=True) for v in body.inputs))
 

@@ -8,7 +8,6 @@ from ipujax._graph.equations import bytes_of, is_product, nested, shape_of, vari
 from ipujax._graph.phases import PhaseCode
 from ipujax._graph.source import source_line
 from ipujax._graph.staged import StagedProgram
-from ipujax._graph.traced import Role
 from ipujax._reports.memory import Activation
 from ipujax._reports.stages import layer_of
 from ipujax.schedules._tasks import Kind, Phase
@@ -34,8 +33,7 @@ def largest_activations(program: StagedProgram) -> dict[Activation, int]:
 
 def _layers(program: StagedProgram, code: PhaseCode) -> dict[Var, str]:
     """For each value, the last layer whose weights went into it."""
-    names = {Role.WEIGHT: program.traced.names.weights, Role.FROZEN: program.traced.names.frozen}
-    of_weights = {var: layer_of(names[role][i]) for var, (role, i) in code.inputs.items() if role in names}
+    of_weights = {var: layer_of(name) for var, name in program.traced.weight_names(code.inputs).items()}
     of_data = dict.fromkeys((*code.inputs, *(v for own in code.loads.values() for v in own)), (-1, "-"))
     for index, equation in enumerate(code.equations):
         operands = variables(equation.invars)

@@ -13,8 +13,10 @@ from ipujax.schedules._simulation import Costs, duration, phase_costs
 Layers = tuple[int, ...]  # those that begin the later stages
 
 _MOST_SIMULATED_TASKS = 100_000  # about half a second
-_GAIN_THAT_PARTS = 0.03  # what it takes to cut before a layer that belongs with the one before
-_GAIN_THAT_UNBALANCES = 0.05  # and to make the largest stage larger by more than that, as it then needs more memory
+# A cut before an attached layer, such as a convolution's norm, must save this share of the time.
+_GAIN_THAT_PARTS = 0.03
+# Cuts that make the largest stage larger by this share must save as much of the time, since it needs more memory.
+_GAIN_THAT_UNBALANCES = 0.05
 
 
 @dataclass(frozen=True)

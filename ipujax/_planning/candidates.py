@@ -1,4 +1,4 @@
-"""A layout that the search considers, with its predicted time, and the table that compares them."""
+"""A layout that the search considers, with its predicted time."""
 
 import os
 from collections.abc import Iterator
@@ -14,10 +14,7 @@ from ipujax._layout import Layout, spread_of
 from ipujax._planning.balance import Layers
 from ipujax._planning.cost import Machine
 from ipujax._planning.planner import Planner
-from ipujax._reports.display import Table, in_bytes, in_seconds
 from ipujax.schedules._simulation import duration
-
-_RUNNERS_UP = 5
 
 
 @dataclass(order=True)
@@ -78,37 +75,3 @@ def describe(layout: Layout) -> str:
     extra = ", recompute" if layout.recompute else ""
     extra += "".join(f", {name}={size}" for name, size in spread_of(layout).stage_mesh)
     return f"{layout.replicas} x {list(layout.device_mapping or ())}, {layout.schedule}{extra}"
-
-
-def table_of(found: list[Fitting], refused: list[Refusal], slower: list[Candidate]) -> Table:
-    best = found[0].candidate
-
-    def row(candidate: Candidate, outcome: str) -> list[str]:
-        return [
-            describe(candidate.layout),
-            candidate.executor,
-            f"{candidate.seconds / best.seconds if best.seconds else 1:.2f}x",
-            outcome,
-        ]
-
-    def why_slower(candidate: Candidate) -> str:
-        reasons = {
-            "no faster, and less simple": candidate.seconds == best.seconds,
-            f"uses {(used := devices_used(candidate.layout))} device(s)": used < devices_used(best.layout),
-            "repeats forward passes": candidate.layout.recompute and not best.layout.recompute,
-            f"idles {candidate.bubble:.0%} of the time": candidate.bubble > best.bubble + 0.005,
-            "exchanges more": candidate.exchange_seconds > best.exchange_seconds,
-        }
-        return "; ".join(reason for reason, holds in reasons.items() if holds) or "more work on a device"
-
-    rows = []
-    for candidate, need, _, seconds in found:
-        outcome = [f"chosen: {in_bytes(need)} on the fullest device"] * (candidate is best)
-        rows.append(
-            row(candidate, "; ".join(outcome if seconds is None else [*outcome, f"measured {in_seconds(seconds)}"]))
-        )
-    for candidate, size, exact in refused[:_RUNNERS_UP]:
-        rows.append(row(candidate, f"over budget: needs {'' if exact else 'at least '}{in_bytes(size)}"))
-    rows += [row(candidate, why_slower(candidate)) for candidate in slower[:_RUNNERS_UP]]
-    header = ["replicas x mapping, schedule", "executor", "predicted time", "outcome"]
-    return Table("Layouts considered", header, rows, left=[header[0], header[1], header[3]])

@@ -8,14 +8,13 @@ from ipujax._layout import Layout, budget_bytes
 from ipujax._planning.stages import summarise_stages
 from ipujax._reports.display import in_bytes
 from ipujax._reports.memory import Details, Memory
-from ipujax.optim._trees import wide_type
 from ipujax.schedules._lookup import name_of
 
 
 def stage_needs(executor: Executor) -> list[dict[str, int]]:
     """What each stage would need by itself, with no padding to match other devices."""
     program = executor.program
-    gradients = [jax.ShapeDtypeStruct(w.shape, wide_type(w.dtype)) for w in program.traced.shapes.weights]
+    gradients = program.traced.gradient_shapes
     needs = []
     for index, stage in enumerate(summarise_stages(program, executor.pacing.schedule.mapping)):
         trained = {i for phase, code in program.phases.items() if phase.stage == index for i in code.gradients}

@@ -4,6 +4,7 @@ A cost is a matrix whose entry [i, j] is what links i to j - 1 cost as one part.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,11 +40,11 @@ def trade_offs(
     while True:
         narrowed = allowed
         for cost in peaks:
-            lowest, _ = _solve(cost, narrowed, np.maximum)
+            lowest = _solve(cost, narrowed, np.maximum).cost
             if lowest == np.inf:
                 return
             narrowed = [mask & (cost <= lowest) for mask in narrowed]
-        edges = _solve(prices, narrowed, np.add)[1]
+        edges = _solve(prices, narrowed, np.add).edges
         yield edges[1:-1]
         fullest = max(need[i, j] for need, i, j in zip(memory, edges, edges[1:], strict=False))
         allowed = [mask & (need < fullest) for mask, need in zip(allowed, memory, strict=True)]
@@ -51,10 +52,15 @@ def trade_offs(
 
 def cheapest(cost: np.ndarray, parts: int) -> tuple[int, ...]:
     """The cuts with the lowest total."""
-    return _solve(cost, [np.triu(np.ones(cost.shape, bool), 1)] * parts, np.add)[1][1:-1]
+    return _solve(cost, [np.triu(np.ones(cost.shape, bool), 1)] * parts, np.add).edges[1:-1]
 
 
-def _solve(cost: np.ndarray, allowed: Sequence[np.ndarray], combine: np.ufunc) -> tuple[float, tuple[int, ...]]:
+class _Solution(NamedTuple):
+    cost: float
+    edges: tuple[int, ...]  # the start of the chain, the cuts, and its end
+
+
+def _solve(cost: np.ndarray, allowed: Sequence[np.ndarray], combine: np.ufunc) -> _Solution:
     best = np.where(np.arange(len(cost)) == 0, 0.0, np.inf)
     choices = []
     for mask in allowed:
@@ -64,4 +70,4 @@ def _solve(cost: np.ndarray, allowed: Sequence[np.ndarray], combine: np.ufunc) -
     edges = [len(cost) - 1]
     for choice in reversed(choices):
         edges.append(int(choice[edges[-1]]))
-    return float(best[-1]), tuple(reversed(edges))
+    return _Solution(float(best[-1]), tuple(reversed(edges)))

@@ -13,8 +13,8 @@ from ipujax._executors import make_executor, pacing_for
 from ipujax._executors.choice import choose_executor
 from ipujax._executors.devices import choose_devices
 from ipujax._executors.protocol import Executor, Pacing
+from ipujax._graph.derivatives import Differentiated, differentiate
 from ipujax._graph.equations import FlatJaxpr, bytes_of
-from ipujax._graph.phases import Differentiated, differentiate
 from ipujax._graph.placement import Placement, place_by_marks
 from ipujax._graph.slicing import slice_phases
 from ipujax._graph.split import Cut, Splitter

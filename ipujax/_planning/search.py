@@ -13,7 +13,8 @@ from ipujax._executors.protocol import Executor
 from ipujax._graph.equations import bytes_of
 from ipujax._layout import Layout, budget_bytes, executor_of, spread_of
 from ipujax._planning.balance import Layers
-from ipujax._planning.candidates import Candidate, Fitting, Refusal, describe, devices_used, predict, table_of
+from ipujax._planning.candidates import Candidate, Fitting, Refusal, describe, devices_used, predict
+from ipujax._planning.comparison import table_of
 from ipujax._planning.memory import fullest_count, measure_memory
 from ipujax._planning.planner import Planner
 from ipujax._reports.display import Table, in_bytes
@@ -129,7 +130,7 @@ def _even_share(planner: Planner, layout: Layout) -> int:
 
 def _layouts(planner: Planner, base: Layout, devices: int) -> Iterator[Layout]:
     traced, mesh_size = planner.traced, spread_of(base).mesh_size
-    alone = traced.training and (traced.unaveraged_state() or traced.steering_state())
+    alone = traced.training and traced.rules_out_replicas()
     for depth, replicas in product(range(1, devices + 1), [1] if alone else range(1, devices + 1)):
         if not jax.process_count() <= depth * replicas * mesh_size <= devices or planner.micro_batches % replicas:
             continue

@@ -4,19 +4,17 @@ from collections.abc import Sequence
 
 from ipujax._graph.equations import bytes_of, shape_of
 from ipujax._graph.staged import StagedProgram
-from ipujax._graph.traced import Role
 from ipujax._planning.cost import flops
 from ipujax._reports.stages import StageSummary
 from ipujax.schedules._tasks import Kind, Phase
 
 
 def summarise_stages(program: StagedProgram, mapping: Sequence[int]) -> list[StageSummary]:
-    names = {Role.WEIGHT: program.traced.names.weights, Role.FROZEN: program.traced.names.frozen}
     summaries = []
     for stage, device in enumerate(mapping):
         own = [program.phases.get(Phase(kind, stage)) for kind in Kind]
-        inputs = [item for code in own if code for item in code.inputs.items()]
-        used = {names[role][position]: shape_of(var) for var, (role, position) in inputs if role in names}
+        inputs = {var: source for code in own if code for var, source in code.inputs.items()}
+        used = {name: shape_of(var) for var, name in program.traced.weight_names(inputs).items()}
         stores = program.phases[Phase(Kind.FORWARD, stage)].stores
         sizes = {link: bytes_of(map(shape_of, atoms)) for link, atoms in stores.items()}
         forward, backward, late = (flops(code.equations) if code else 0 for code in own)

@@ -85,8 +85,7 @@ class _Adviser:
             return f"{opening} {best.words}, which may save up to {best.gain:.0%} of the time.{caveat}"
         if measured.devices > 1 and measured.idle_share > _LARGE_SHARE:
             return f"No other cut or schedule promises much. {opening} more micro-batches, or fewer stages if they fit."
-        traced = self._planner.traced
-        if traced.unaveraged_state() or traced.steering_state():
+        if self._planner.traced.rules_out_replicas():
             return "No change of layout promises much, since the model's running state rules out more replicas."
         also = " and a micro-batch for each" if self._pacing.schedule.micro_batches == 1 else ""
         return f"{opening} more replicas, given spare devices{also}."

@@ -13,17 +13,17 @@ from ipujax._executors.options import compiler_options
 from ipujax._executors.protocol import Executor
 from ipujax._graph.equations import bind, run
 from ipujax._graph.phases import PhaseCode
-from ipujax._graph.traced import Input, Role
+from ipujax._graph.traced import Input, Role, of_role
 from ipujax._profiling.updates import TimedUpdate, median_run
 from ipujax._reports.bars import Activity, Bar
 from ipujax._rewrites.cpu import running_on
 from ipujax._running.batch import Batch
 from ipujax._running.runner import Runner
-from ipujax._state.arrays import HeldArray, as_source
+from ipujax._state.arrays import whole_on_host
 from ipujax._state.banded import stored_at
-from ipujax.optim._trees import wide_type, widen
+from ipujax.optim._trees import widen
 from ipujax.schedules._simulation import Costs, duration
-from ipujax.schedules._tasks import Kind, Link
+from ipujax.schedules._tasks import Link
 
 Arrays = list[jax.Array]
 
@@ -51,8 +51,9 @@ def bars_from_parts(runner: Runner, executor: Executor, batch: Batch, timed: Tim
         return own
 
     for task, device, start, _ in spans:
-        own = add(device, start, [(Activity.TRANSFER, transfers[task.phase]), (Activity.of(task), tasks[task.phase])])
-        bars += [own[0], own[1]._replace(task=task), own[2]]
+        activities = [(Activity.TRANSFER, transfers[task.phase]), (Activity.of(task), tasks[task.phase])]
+        transfer, work, overhead = add(device, start, activities)
+        bars += [transfer, work._replace(task=task), overhead]
     for device in range(executor.pacing.schedule.devices):
         bars += [Bar(device, 0, host, Activity.HOST), *add(device, duration(spans), [(Activity.UPDATE, update)])]
     return bars
@@ -70,7 +71,7 @@ def _seconds(function: Callable[[], object]) -> float:
 def _time_phases(runner: Runner, executor: Executor, batch: Batch) -> _Parts:
     """Takes the first micro-batch through them, since a loop's length may depend on the values."""
     program, parts, links = executor.program, _Parts({}, {}), dict[Link, Arrays]()
-    for phase in sorted(program.phases, key=lambda p: (0, p.stage) if p.kind is Kind.FORWARD else (1, -p.stage)):
+    for phase in program.serial_order:
         code, device = program.phases[phase], _local_device(executor, executor.pacing.schedule.mapping[phase.stage])
         inputs = jax.device_put(
             {own: _value(runner, executor, batch, own) for own in sorted(code.inputs.values())}, device
@@ -96,8 +97,8 @@ def _time_phase(
         added = [total + gradient for total, gradient in zip(totals, made.gradients.values(), strict=True)]
         return added, made.stores, (made.writes, made.results)
 
-    shapes = [executor.program.traced.shapes.weights[position] for position in sorted(code.gradients)]
-    totals = [jnp.zeros(shape.shape, wide_type(shape.dtype), device=device) for shape in shapes]
+    shapes = executor.program.traced.gradient_shapes
+    totals = [jnp.zeros_like(shapes[position], device=device) for position in sorted(code.gradients)]
     lowered = jax.jit(phase, donate_argnums=0, out_shardings=jax.sharding.make_single_device_sharding(device)).lower(
         totals, inputs, loads
     )
@@ -119,17 +120,12 @@ def _local_device(executor: Executor, number: int) -> jax.Device:
 def _value(runner: Runner, executor: Executor, batch: Batch, source: Input) -> np.ndarray:
     store, traced, (role, position) = runner.store, executor.program.traced, source
     if role is Role.BATCH:
-        rows = as_source(batch.leaves[position])
-        return (rows.whole() if isinstance(rows, HeldArray) else rows)[: traced.shapes.batch[position].shape[0]]
+        return whole_on_host(batch.leaves[position])[: traced.shapes.batch[position].shape[0]]
     if role is Role.LOSS_SCALE:
         scale = store.positions.scale
         return np.ones((), np.float32) if scale is None else store.read([scale.loss_scale])[0].whole()
-    positions, banding = {
-        Role.WEIGHT: (store.positions.weights, traced.banding.weights),
-        Role.FROZEN: (store.positions.frozen, traced.banding.frozen),
-    }.get(role, (store.positions.variables, traced.banding.state))
-    origin, window = banding.origins[position]
-    whole = store.read([positions[origin]])[0].whole()
+    origin, window = of_role(traced.banding, role).origins[position]
+    whole = store.read([of_role(store.positions.model, role)[origin]])[0].whole()
     return whole if window is None else whole.take(range(window.start, window.stop), window.axis)
 
 
@@ -146,5 +142,5 @@ def _time_optimizer(runner: Runner, executor: Executor) -> float:
 
     inputs = jax.tree.leaves(homes)
     program = executor.storage.program(descend, inputs, jax.tree.leaves((homes.weights, homes.optimizer, homes.ema)))
-    stored = [stored_at(home, array)[1] for home, array in zip(inputs, store.read(positions), strict=True)]
+    stored = [stored_at(home, array).stored for home, array in zip(inputs, store.read(positions), strict=True)]
     return _seconds(lambda: program(list(stored)))

@@ -33,10 +33,10 @@ def make_profile(runner: Runner, batch: Batch) -> Profile:
     require_fit(executor, layout)
     runner.state_for(executor)
     timed, predicted, pacing = time_update(runner.store, executor, batch), predicted_costs(executor), executor.pacing
-    if (sees_jobs := any(isinstance(lap.work, Job) for lap in timed.laps)) and jax.process_count() == 1:
+    if any(isinstance(lap.work, Job) for lap in timed.laps) and jax.process_count() == 1:
         bars, method = observed_bars(timed, pacing.schedule, predicted), _OBSERVED + _FUSED * bool(pacing.fused)
     else:
-        cause = "Other processes hide" if sees_jobs or pacing.executor == "mpmd" else "Lock-step hides"
+        cause = "Other processes hide" if pacing.executor == "mpmd" else "Lock-step hides"
         bars, method = bars_from_parts(runner, executor, batch, timed), _ALONE.format(cause=cause)
     if any(map(sum, (repeated := repeated_shares(executor)).values())):
         bars, method = list(with_recomputation(bars, repeated)), method + _RECOMPUTED

@@ -40,7 +40,7 @@ class History(Displayable, Mapping[str, list[Any]]):
 
     @property
     def seconds_per_update(self) -> float | None:
-        """The median over device calls, without compilation, or the first call if there were others."""
+        """The median time of an update, without compilation. The first device call counts only if there is no other."""
         return float(np.median(self._seconds[1:] or self._seconds)) if self._seconds else None
 
     def _add_update(self, logs: Mapping[str, float | np.ndarray]) -> None:

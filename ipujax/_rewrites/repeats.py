@@ -12,7 +12,7 @@ def merge_repeated_outputs(flat: FlatJaxpr) -> FlatJaxpr:
     first_of: dict[Var, Var] = {}
     for equation in flat.equations:
         if equation.primitive is primitives.scan_p:
-            carried, stacks = len(scan_operands(equation, equation.invars)[1]), dict[Var, Var]()
+            carried, stacks = len(scan_operands(equation, equation.invars).carry), dict[Var, Var]()
             pairs = list(zip(opened(equation.params["jaxpr"]).outputs, equation.outvars, strict=True))
             first_of |= {own: stacks.setdefault(step, own) for step, own in pairs[carried:] if isinstance(step, Var)}
 

@@ -7,7 +7,7 @@ import chex
 import jax
 import numpy as np
 
-from ipujax._graph.meshes import read_in_callers_mesh
+from ipujax._callers_mesh import read_in_callers_mesh
 from ipujax._running.batch import Batch, as_batch
 from ipujax._running.functions import UserFunction, parameters_of
 from ipujax._running.runner import Runner
@@ -79,7 +79,7 @@ def _forward(
 
 
 def _at_home(homes: list[AnyHome], arrays: Sequence[HeldArray]) -> list[jax.Array]:
-    return [stored_at(home, array)[1] for home, array in zip(homes, arrays, strict=True)]
+    return [stored_at(home, array).stored for home, array in zip(homes, arrays, strict=True)]
 
 
 class _JoinedRows:

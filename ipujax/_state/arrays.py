@@ -155,6 +155,12 @@ def as_source(array: jax.Array | np.ndarray) -> HeldArray | np.ndarray:
     return (_OwnArray if array.is_fully_addressable else ShardedArray)(array, array.shape)
 
 
+def whole_on_host(array: jax.Array | np.ndarray) -> np.ndarray:
+    """All of a user's array, even if other processes hold parts of it."""
+    source = as_source(array)
+    return source.whole() if isinstance(source, HeldArray) else source
+
+
 def on_host(shard: jax.Shard) -> np.ndarray:
     """From a CPU device, a view. It reads an alias, since an array keeps any host copy that is made of it."""
     data = shard.data

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import gcd
+from typing import NamedTuple
 
 import chex
 import jax
@@ -75,13 +76,18 @@ def regrouped(homes: Iterable[AnyHome], members: Iterable[jax.Array]) -> list[ch
     return [tuple(next(each) for _ in home.members) if isinstance(home, BandedHome) else next(each) for home in homes]
 
 
-def stored_at(home: AnyHome, array: HeldArray) -> tuple[HeldArray, chex.ArrayTree]:
-    """The array in that home, and how the home stores it."""
+class Placed(NamedTuple):
+    array: HeldArray
+    stored: chex.ArrayTree  # the JAX array that holds it, or one for each band
+
+
+def stored_at(home: AnyHome, array: HeldArray) -> Placed:
+    """Moves the array to that home, unless it is there."""
     if isinstance(home, Home):
-        return (moved := home.adopt(array)), moved.stored
+        return Placed(moved := home.adopt(array), moved.stored)
     pairs = zip(home.members, home.bands.windows, strict=True)
     members = [member.adopt(band_of(array, window)) for member, window in pairs]
-    return BandedArray(home.bands, members), tuple(member.stored for member in members)
+    return Placed(BandedArray(home.bands, members), tuple(member.stored for member in members))
 
 
 class _HeldBand(HeldArray):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ipujax._graph.meshes import outside_any_mesh
+from ipujax._callers_mesh import outside_any_mesh
 from ipujax._state.optimizer import injected
 from ipujax._state.store import StateStore
 from ipujax._state.update_rule import UpdateRule

@@ -12,7 +12,8 @@ from flax import errors, nnx
 from flax.nnx.filterlib import Filter
 from flax.typing import PathParts
 
-from ipujax._graph.equations import flatten, is_key
+from ipujax._graph.equations import is_key
+from ipujax._graph.flattening import flatten
 from ipujax._graph.meshes import trace_on_its_mesh, without_meshes
 from ipujax._state.annotations import annotations_of
 from ipujax._state.foreign import to_numpy

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from ipujax._graph.dataflow import place_beside_operands, without_branches
-from ipujax._graph.equations import FlatJaxpr, flatten, variables
+from ipujax._graph.branches import without_branches
+from ipujax._graph.dataflow import place_beside_operands
+from ipujax._graph.equations import FlatJaxpr, variables
+from ipujax._graph.flattening import flatten
 from ipujax._graph.meshes import Split
 from ipujax._state.train_state import ModelArrays, TrainState
 from ipujax._state.update_rule import Arrays, State, UpdateRule

@@ -166,7 +166,7 @@ class StateStore:
         elif self._assembled is None:
             self._loose[position] = home.fill(value)
         else:
-            old, new = (jax.tree.leaves(stored_at(home, array)[1]) for array in (arrays[position], home.fill(value)))
+            old, new = (jax.tree.leaves(stored_at(home, own).stored) for own in (arrays[position], home.fill(value)))
             successors = dict(zip(map(id, old), new, strict=True))
             self._assembled = jax.tree.map(lambda stored: successors.get(id(stored), stored), self._assembled)
 
@@ -199,7 +199,10 @@ class StateStore:
             self._loose[position] = self.home(position).fill(source())
 
     def _start_from_present_weights(self) -> None:
-        """So that it makes no difference whether the optimizer's state had been needed yet."""
+        """Makes the optimizer's state before the weights are replaced.
+
+        It then starts from the old weights, whether or not anything had needed it yet.
+        """
         if self._assembled is None and not self._unfilled(self.positions.model.flat):
             self._make_missing(self._every_position)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ipujax._graph.equations import prune, trace
+from ipujax._graph.flattening import prune, trace
 from ipujax._graph.staged import StagedProgram
 from ipujax._precision import Precision, overflow_in_training
 from ipujax._state.figures import RESERVED_NAMES, Report, Results, summarise
@@ -82,7 +82,7 @@ class UpdateRule:
     def starts_from_weights(self, weights: list[jax.ShapeDtypeStruct]) -> bool:
         """Whether the average or the optimizer's first state depends on the weights' values."""
         flat = trace(lambda *own: jax.tree.leaves(self.optimizer.init(self.weight_tree.unflatten(own))), weights)
-        _, used = prune(flat.equations, flat.outputs)
+        used = prune(flat.equations, flat.outputs).inputs
         return self.ema is not None or not set(used).isdisjoint(flat.inputs)
 
     def apply(

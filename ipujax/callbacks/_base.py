@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ipujax._trainer import Trainer
 
 Logs = Mapping[str, Any]
@@ -35,3 +37,12 @@ class Callback:
 
     def close(self) -> None:
         """Last of all, after an error or a signal too."""
+
+
+def as_scalars(logs: Logs) -> dict[str, float]:
+    """An array becomes one entry for each element: "recall/0", "recall/1" and so on."""
+    return {
+        "/".join([name, *map(str, index)]): element.item()
+        for name, value in logs.items()
+        for index, element in np.ndenumerate(np.asarray(value))
+    }

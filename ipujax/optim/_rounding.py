@@ -13,8 +13,8 @@ def keep_rounding(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def on_overflow(overflow: str, result: jax.Array, is_exact: jax.Array) -> jax.Array:
-    """Makes the infinities of a float16 result what `Precision.overflow` asks for, apart from those that are exact."""
-    if overflow == "inf" or result.dtype != jnp.float16:
+    """Replaces the infinities of a float16 result that are not exact, as "saturate" or "nan" asks."""
+    if result.dtype != jnp.float16:
         return result
     overflowed = jnp.isinf(result) & ~is_exact
     if overflow == "saturate":

@@ -70,5 +70,5 @@ class Schedule:
 
     def first_out_of_order(self, phase: Phase) -> Task | None:
         """The first task of that phase to run before one for an earlier micro-batch."""
-        own = (task for task in self.orders[self.mapping[phase.stage]] if task[:2] == phase)
+        own = (task for task in self.orders[self.mapping[phase.stage]] if (task.kind, task.stage) == phase)
         return next((task for m, task in enumerate(own) if task.micro_batch != m), None)

@@ -61,6 +61,17 @@ class Job(NamedTuple):
         return [Task(*phase, self.micro_batch) for phase in self.phases]
 
 
+def job_begun_by(task: Task, fused: tuple[Phase, ...]) -> Job | None:
+    """None for a task that runs inside the job of an earlier `fused` phase."""
+    phases = fused if task.phase in fused else (task.phase,)
+    return Job(phases, task.micro_batch) if task.phase == phases[0] else None
+
+
+def recomputable(stages: int, fused: tuple[Phase, ...]) -> set[int]:
+    """A fused stage has nothing to stash, so nothing to recompute."""
+    return set(range(stages)) - {phase.stage for phase in fused}
+
+
 class Link(NamedTuple):
     """Values that one phase makes for another: a stash within a stage, a message between two."""
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from ipujax._fusible import fusible, keeping_pieces
-from ipujax._graph.equations import bind, read, run, trace
+from ipujax._graph.equations import bind, read, run
+from ipujax._graph.flattening import trace
 from ipujax._rewrites.cpu import running_on
 from ipujax._rewrites.kernels.library import load_kernels
 from ipujax.nn import _passes

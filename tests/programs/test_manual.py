@@ -11,7 +11,7 @@ import ipujax
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Each part may import those in earlier groups.
 ORDER = [
-    "_checks _fusible _limits _paths _signals _weighted _hosts metrics",
+    "_callers_mesh _checks _fusible _limits _paths _signals _weighted _hosts metrics",
     "schedules _marks _devices optim data",
     "_scan _precision launch",
     "_graph nn",

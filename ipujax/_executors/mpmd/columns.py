@@ -195,7 +195,11 @@ def _regroup(arrays: Sequence[jax.Array], sharding: NamedSharding) -> jax.Array:
 
 @cache
 def _shift(mesh: Mesh, specs: tuple[jax.P, ...]) -> Callable[[Arrays], tuple[Arrays, jax.Array]]:
-    """Its arrays only claim to be the same in both columns, which spares them a new axis and so a copy."""
+    """The program that sends arrays from the first column of the mesh to the second.
+
+    The arrays are declared to be the same in both, although only the sender's copy has the data. Declaring them
+    different would need a new axis, and so a copy.
+    """
 
     def shift(arrays: Arrays) -> tuple[Arrays, bool]:
         return jax.lax.ppermute(arrays, STAGE, [(0, 1)]), True

@@ -19,7 +19,8 @@ from ipujax._executors.mpmd.storage import MpmdStorage
 from ipujax._executors.options import compiler_options
 from ipujax._executors.protocol import CompiledMemory, Rows, State, WaitingBytes
 from ipujax._executors.stopwatch import Stopwatch
-from ipujax._graph.equations import calls_host, flatten
+from ipujax._graph.equations import calls_host
+from ipujax._graph.flattening import flatten
 from ipujax._graph.shortcuts import with_shortcuts
 from ipujax._graph.staged import StagedProgram
 from ipujax._hosts import meet
@@ -92,7 +93,7 @@ class MpmdExecutor:
         return self._ledger.compiled_memory(self._main.flow)
 
     def _programs(self) -> Iterator[Program]:
-        """The update is traced only when the jobs are being compiled."""
+        """A generator, so that the update is traced while other threads are already compiling the jobs."""
         yield from self.pipeline.programs
         yield from self._main.flow.programs
 

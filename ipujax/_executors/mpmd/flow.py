@@ -7,7 +7,7 @@ from ipujax._executors.mpmd.programs import Program, compile_together
 from ipujax._executors.mpmd.steps import StepBuilder
 from ipujax._executors.options import Options
 from ipujax._graph.bandwise import in_bands
-from ipujax._graph.dataflow import without_branches
+from ipujax._graph.branches import without_branches
 from ipujax._graph.equations import FlatJaxpr
 from ipujax._state.banded import AnyHome, BandedHome, members_of
 
@@ -18,7 +18,8 @@ class Flow:
     It takes and returns the JAX arrays that those homes store: one for each band of a stacked array.
 
     Args:
-        successors: So many first outputs replace the first inputs, and take their buffers if those are `spent`.
+        successors: How many of the first outputs are new values of the inputs in the same positions. Each may reuse
+            its input's buffer, if that input is `spent`.
         spent: The inputs that the caller gives up.
 
     Attributes:
@@ -44,7 +45,7 @@ class Flow:
         builder = StepBuilder(columns, flat, members_of(inputs), members_of(outputs), options, successors, spent)
         self._outputs = builder.finish()
         self.homes, self.steps = builder.homes, builder.steps
-        self._columns, self._inputs = columns, len(origins)
+        self._columns = columns
         last_use = {array: index for index, step in enumerate(self.steps) for array in (*step.takes, *step.makes)}
         self._freed: list[list[int]] = [[] for _ in self.steps]
         for array in last_use.keys() - set(self._outputs):

@@ -14,9 +14,9 @@ from ipujax._executors.mpmd.held import Held, Tally, held_by
 from ipujax._executors.mpmd.programs import Program
 from ipujax._executors.mpmd.totals import Totals
 from ipujax._executors.options import Options
-from ipujax._executors.records import plain_shape
+from ipujax._executors.records import as_plain, as_typed, plain_shape
 from ipujax._graph.constants import constant_bytes
-from ipujax._graph.equations import Atom, Rule, is_key, shape_of
+from ipujax._graph.equations import Atom, Rule, shape_of
 from ipujax._graph.meshes import constrain, is_constraint
 from ipujax._graph.phases import PhaseCode
 from ipujax._graph.streaming import streaming
@@ -84,7 +84,7 @@ class JobProgram:
         held = {key: next(given) for key in (*self.changes, *self.reads)}
         links: dict[Link, Sequence[jax.Array]] = {}
         for link in self.loads:
-            links[link] = [_typed(next(given), shape_of(var)) for var in self._codes[link.target].loads[link]]
+            links[link] = [as_typed(next(given), shape_of(var)) for var in self._codes[link.target].loads[link]]
         rows = {position: next(given) for position in self.rows}
         micro_batch = next(given, 0)
 
@@ -104,7 +104,7 @@ class JobProgram:
                 key = Held(self.device, Tally.RESULT, index)
                 held[key] = jax.lax.dynamic_update_index_in_dim(held[key], jnp.asarray(result), micro_batch, 0)
         stored = [
-            jax.random.key_data(value) if is_key(value) else jnp.asarray(value, home.stored.dtype)
+            as_plain(value, home.stored.dtype)
             for link, homes in self.stores.items()
             for value, home in zip(links[link], homes, strict=True)
         ]
@@ -122,10 +122,6 @@ def _streaming_from(rows: dict[int, jax.Array], code: PhaseCode) -> Rule:
     """A checkpointed scan reads each of its segments from the rows where they lie."""
     batch = {var: itemgetter(own.position) for var, own in code.inputs.items() if own.role is Role.BATCH}
     return streaming(batch, rows, code.equations)
-
-
-def _typed(array: jax.Array, shape: jax.ShapeDtypeStruct) -> jax.Array:
-    return jax.random.wrap_key_data(array, dtype=shape.dtype) if is_key(shape) else array
 
 
 def _on_column(

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._simulation import Costs, Span, without_barriers
-from ipujax.schedules._tasks import Job, Kind, Phase, Task
+from ipujax.schedules._tasks import Job, Kind, Phase, Task, job_begun_by, recomputable
 
 
 class DispatchOrder:
@@ -22,16 +22,14 @@ class DispatchOrder:
     description = "with each device waiting only for its inputs"
     gathers_weights = False
 
-    def __init__(self, schedule: Schedule, recompute: bool = False) -> None:
+    def __init__(self, schedule: Schedule, recompute: bool) -> None:
         self.schedule, self.fused = schedule, _fusable(schedule)
-        # A fused stage has nothing to stash, so nothing to recompute.
-        self.recomputed = set(range(schedule.stages) if recompute else ()) - {phase.stage for phase in self.fused}
+        self.recomputed = recomputable(schedule.stages, self.fused) if recompute else set()
         steps = schedule.steps or schedule.earliest_steps
         by_step: dict[int, list[Job]] = defaultdict(list)
         for task in (task for order in schedule.orders for task in order):
-            phases = self.fused if task.phase in self.fused else (task.phase,)
-            if task.phase == phases[0]:
-                by_step[steps[task]].append(Job(phases, task.micro_batch))
+            if job := job_begun_by(task, self.fused):
+                by_step[steps[task]].append(job)
         self.waves = [by_step[step] for step in sorted(by_step)]
 
     @property

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax._executors.accumulation import Accumulation, mean_of_replicas
+from ipujax._executors.accumulation import Accumulation, dealt_to_replicas, in_batch_order, mean_of_replicas
 from ipujax._executors.batches import as_argument
 from ipujax._executors.mpmd.columns import Arrays
 from ipujax._executors.mpmd.flow import Flow
@@ -21,21 +21,22 @@ from ipujax._executors.mpmd.storage import MpmdStorage
 from ipujax._executors.options import Options
 from ipujax._executors.protocol import Rows, State
 from ipujax._graph.bands import Origin, Window
-from ipujax._graph.equations import flatten, shape_of
+from ipujax._graph.equations import shape_of
+from ipujax._graph.flattening import flatten
 from ipujax._graph.staged import StagedProgram
-from ipujax._graph.traced import Role, Weighting
-from ipujax._state.arrays import HeldArray, Home, as_source
+from ipujax._graph.traced import Role, Weighting, of_role
+from ipujax._state.arrays import Home, whole_on_host
 from ipujax._state.banded import AnyHome, BandedHome, members_of
 from ipujax._state.train_state import Leaf, ModelArrays, TrainState
 from ipujax._state.update_rule import BatchOutcome, UpdateRule
 from ipujax.optim._trees import wide_type
-from ipujax.schedules._tasks import Job, Kind, Link, Phase, Task
+from ipujax.schedules._tasks import Job, Link, Phase, Task
 
 _FROM_STATE = (Role.WEIGHT, Role.FROZEN, Role.FIXED)
 
 
 class Loan(NamedTuple):
-    """An array that the state has just as a job wants it, though perhaps on another device."""
+    """An array of the state that a job can use as it is stored. It is copied if `owner` is another device."""
 
     position: int  # in the state's list
     member: int  # among the JAX arrays that are stored there
@@ -59,7 +60,7 @@ class Pipeline:
         self.order, self.schedule, self.columns = order, order.schedule, storage.columns
         self._program, self._rule, self._homes, self._options = program, rule, storage.homes, options
         self._accumulation = Accumulation(program, self.schedule, self.columns.replicas, rule.reduction)
-        last = program.phases[Phase(Kind.FORWARD, self.schedule.stages - 1)]
+        last = program.last_forward
         self._results, self._result_tree = jax.tree.flatten((last.results, last.weighting))
         self.jobs: dict[tuple[Phase, ...], JobProgram] = {}
         for phases in dict.fromkeys(job.phases for wave in order.waves for job in wave):
@@ -79,8 +80,8 @@ class Pipeline:
     def _origin(self, use: Role | Tally, position: int) -> tuple[AnyHome, Origin]:
         """Where the state keeps the array from which one of the program's comes."""
         traced = self._program.traced
-        origin = _of_role(traced.banding, use).origins[position]
-        return _of_role(_model_arrays(self._homes), use)[origin.position], origin
+        origin = of_role(traced.banding, _role_of(use)).origins[position]
+        return of_role(_model_arrays(self._homes), _role_of(use))[origin.position], origin
 
     def _loan(self, held: Held) -> Loan | None:
         home, (position, window) = self._origin(held.use, held.position)
@@ -94,7 +95,7 @@ class Pipeline:
         device, use, position = held
         shapes, columns, count = self._program.traced.shapes, self.columns, self.schedule.micro_batches
         if use in (*_FROM_STATE, Role.RUNNING, Tally.TOTAL):
-            leaf = _of_role(shapes, use)[position]
+            leaf = of_role(shapes, _role_of(use))[position]
             split = columns.split_in(members_of(self._origin(use, position)[0])[0])
             if use is Tally.TOTAL:
                 leaf = jax.ShapeDtypeStruct(leaf.shape, wide_type(leaf.dtype))
@@ -115,15 +116,14 @@ class Pipeline:
         homes = list(map(self.home_of, self.prepared))
 
         def prepare(state: State) -> Arrays:
-            clocks = self._program.advance_clocks(state.variables, count * replicas)[1]
+            clocks = self._program.advance_clocks(state.variables, count * replicas).clocks
 
             def first_value(held: Held, home: Home) -> jax.Array:
                 if held.use is Role.CLOCK:
-                    each = clocks[held.position]
-                    return self.columns.unstack(each.reshape(count, replicas, *each.shape[1:]).swapaxes(0, 1))
+                    return self.columns.unstack(dealt_to_replicas(clocks[held.position], replicas).swapaxes(0, 1))
                 if held.use in (*_FROM_STATE, Role.RUNNING):
                     _, (position, window) = self._origin(held.use, held.position)
-                    array = _of_role(_model_arrays(state), held.use)[position]
+                    array = of_role(_model_arrays(state), _role_of(held.use))[position]
                     return jnp.broadcast_to(window.of(array) if window else array, home.shape)
                 return self._rule.scale_of(state) if held.use is Role.LOSS_SCALE else jnp.zeros_like(home.true_shape)
 
@@ -145,7 +145,7 @@ class Pipeline:
         borrowed, routes = {}, defaultdict[tuple[int, int], dict[Held, jax.Array]](dict)
         arrays = _model_arrays(state)
         for held, (position, member, owner) in self.borrowed.items():
-            stored = _of_role(arrays, held.use)[position]
+            stored = of_role(arrays, _role_of(held.use))[position]
             array = stored[member] if isinstance(stored, tuple) else stored
             if owner is None:
                 borrowed[held] = self.columns.view(array, held.device)
@@ -156,7 +156,7 @@ class Pipeline:
         return borrowed
 
     def _by_micro_batch(self, leaf: jax.Array | np.ndarray) -> np.ndarray:
-        rows = source.whole() if isinstance(source := as_source(leaf), HeldArray) else source
+        rows = whole_on_host(leaf)
         count, replicas = self.schedule.micro_batches, self.columns.replicas
         return rows.reshape(count, *[replicas] * (replicas > 1), len(rows) // (count * replicas), *rows.shape[1:])
 
@@ -200,13 +200,11 @@ class Pipeline:
         """To be traced: what the tallies amount to over all devices and replicas."""
         stacked = {held: self.columns.stack(array) for held, array in zip(self.tallies, tallies, strict=True)}
         each_replicas, own_weighting = self._results_in(stacked)
-        results, weighting = jax.tree.map(
-            lambda each: jax.lax.collapse(each.swapaxes(0, 1), 0, 2), (each_replicas, own_weighting)
-        )
+        results, weighting = jax.tree.map(in_batch_order, (each_replicas, own_weighting))
         results = self._program.traced.result_tree.unflatten(results)
         if not self._program.traced.training:
             return BatchOutcome(results, variables, [])
-        variables, _ = self._program.advance_clocks(variables, self.schedule.micro_batches * self.columns.replicas)
+        variables = self._program.advance_clocks(variables, self.schedule.micro_batches * self.columns.replicas).state
         banding = self._program.traced.banding
         parts = banding.state.cut(variables)
         for held, each in stacked.items():
@@ -229,17 +227,17 @@ class Pipeline:
                 each = totals * own.reshape(-1, *[1] * (totals.ndim - 1))
                 shares[position][device] = each.sum(0) if len(each) > 1 else each[0]  # XLA would keep even that sum
         gradients = []
-        for position, leaf in enumerate(self._program.traced.shapes.weights):
+        for position, leaf in enumerate(self._program.traced.gradient_shapes):
             # A sum is placed beside its first operand, so a tied weight's owner comes first.
             owner = loan.owner if (loan := self._loan(Held(0, Role.WEIGHT, position))) else None
             terms = [share for _, share in sorted(shares[position].items(), key=lambda item: item[0] != owner)]
-            gradients.append(sum(terms[1:], terms[0]) if terms else jnp.zeros(leaf.shape, wide_type(leaf.dtype)))
+            gradients.append(sum(terms[1:], terms[0]) if terms else jnp.zeros_like(leaf))
         return gradients
 
 
-def _of_role(groups: Sequence[Leaf], use: Role | Tally) -> Leaf:
-    """From something for the weights, for the frozen weights and for the variables, in that order."""
-    return groups[0 if use in (Role.WEIGHT, Tally.TOTAL) else 1 if use is Role.FROZEN else 2]
+def _role_of(use: Role | Tally) -> Role:
+    """A total of gradients goes with its weight."""
+    return use if isinstance(use, Role) else Role.WEIGHT
 
 
 def _model_arrays(state: TrainState[Leaf]) -> ModelArrays[Leaf]:

@@ -62,7 +62,7 @@ class Program:
         return sizes.temp_size_in_bytes
 
     def lower(self) -> Lowered:
-        # A result of its own tells when the program has finished, as waiting on another would keep that alive.
+        # It also returns a flag for the host to wait on. Waiting on a real result would keep that array in memory.
         def program(donated: Arrays, others: Arrays) -> tuple[Arrays, jax.Array]:
             return self._function([*donated, *others]), jnp.asarray(True)
 

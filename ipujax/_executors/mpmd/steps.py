@@ -163,7 +163,10 @@ class StepBuilder:
         return home if self._columns.device_of(home) is not None else self._columns.home(device, home.stored)
 
     def _reuse(self, piece: Piece, large: list[Var], made: list[Home], spare: dict[Var, int]) -> dict[int, int]:
-        """For some of a piece's results, the array whose buffer it takes: its predecessor, or what it is made from."""
+        """Chooses the buffers to donate, as a map from a result's index to an array's number.
+
+        A result prefers the input that it replaces, and then a spare array that it is computed from.
+        """
         origins = {var: var for var in spare}
         for equation in piece.equations:
             if found := [origins[var] for var in variables(equation.invars) if var in origins]:
@@ -186,7 +189,11 @@ class StepBuilder:
 
 @dataclass(frozen=True)
 class _PieceCode:
-    """A piece as a function of stored arrays. Its results are the targets, `large`, and `small` packed, in `order`."""
+    """Runs one piece on stored arrays.
+
+    It returns the piece's targets, its `large` exports, and its `small` ones packed into one vector for each type.
+    `order` puts those that reuse a buffer first.
+    """
 
     flat: FlatJaxpr
     piece: Piece

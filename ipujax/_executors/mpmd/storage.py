@@ -14,7 +14,7 @@ from ipujax._executors.mpmd.pieces import SMALL
 from ipujax._executors.mpmd.splits import split_as_annotated, split_by_rule
 from ipujax._executors.spread import Spread
 from ipujax._graph.bands import Bands
-from ipujax._graph.equations import trace
+from ipujax._graph.flattening import trace
 from ipujax._graph.meshes import Split
 from ipujax._graph.staged import StagedProgram
 from ipujax._graph.traced import Input, Role

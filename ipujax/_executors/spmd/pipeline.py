@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from ipujax._executors.accumulation import Accumulation, mean_of_replicas
+from ipujax._executors.accumulation import Accumulation, dealt_to_replicas, in_batch_order, mean_of_replicas
 from ipujax._executors.homes import REPLICA, STAGE
 from ipujax._executors.records import Record
 from ipujax._executors.spmd.events import announce
@@ -30,8 +30,7 @@ from ipujax._graph.traced import Input, Role, Weighting
 from ipujax._rewrites.cpu import running_on
 from ipujax._state.train_state import TrainState
 from ipujax._state.update_rule import BatchOutcome
-from ipujax.optim._trees import wide_type
-from ipujax.schedules._tasks import Kind, Link, Phase, label_of
+from ipujax.schedules._tasks import Link, Phase, label_of
 
 BATCH_SPEC = P(None, REPLICA)  # leaves are [micro-batch of a replica, replica, rows, ...]
 
@@ -71,8 +70,7 @@ class Pipeline:
         shapes, banding, mapping = self.traced.shapes, self.traced.banding, self.schedule.mapping
         self.weights = Packing(shapes.weights, banding.weights, self._held(lambda code: code.positions(Role.WEIGHT)))
         self.frozen = pack_frozen(shapes.frozen, banding.frozen, self._held(lambda code: code.positions(Role.FROZEN)))
-        wide = [jax.ShapeDtypeStruct(w.shape, wide_type(w.dtype)) for w in shapes.weights]
-        self.gradients = Packing(wide, banding.weights, self._held(lambda code: code.gradients))
+        self.gradients = Packing(self.traced.gradient_shapes, banding.weights, self._held(lambda code: code.gradients))
         loads = {link: list(map(shape_of, v)) for code in self.codes.values() for link, v in code.loads.items()}
         self.links = Links(lock_step, loads)
         self.accumulation = Accumulation(program, self.schedule, replicas, reduction)
@@ -88,7 +86,7 @@ class Pipeline:
         """`state` is as it is stored, and so are the gradients that this returns."""
         count = self.schedule.micro_batches
         variables, clocks = self.program.advance_clocks(state.variables, count * self.replicas)
-        clocks = {i: each.reshape(count, self.replicas, *each.shape[1:]) for i, each in clocks.items()}
+        clocks = {i: dealt_to_replicas(each, self.replicas) for i, each in clocks.items()}
         shares = [share.spec for share in self.weights.shares[: len(state.weights)]]
         parts = self.traced.banding.state.cut(variables)
         results, running, gradients = jax.shard_map(
@@ -105,7 +103,7 @@ class Pipeline:
         def stacked(atom: Atom) -> jax.Array:
             return jnp.zeros((self.schedule.micro_batches, *shape_of(atom).shape), shape_of(atom).dtype)
 
-        last = self.codes[Phase(Kind.FORWARD, self.schedule.stages - 1)]
+        last = self.program.last_forward
         return Carry(
             waiting=self.links.empty(),
             gradients=[jnp.zeros_like(buffer) for buffer in self.gradients.buffers],
@@ -141,7 +139,8 @@ class Pipeline:
             return loss_scale if role is Role.LOSS_SCALE else carry.running.get(position, variables[position])
 
         kinds, table = self._job_table()
-        is_named = platform == "cpu" and len(table) > 1  # a single tick gains from knowing its micro-batch
+        # With one tick, XLA gains from seeing that the micro-batch's number is a constant. `announce` would hide that.
+        is_named = platform == "cpu" and len(table) > 1
 
         def run_job(phases: tuple[Phase, ...], carry: Carry, micro_batch: jax.Array) -> Carry:
             micro_batch = announce(label_of(phases), micro_batch) if phases and is_named else micro_batch
@@ -225,7 +224,7 @@ class Pipeline:
     def _collect(self, carry: Carry) -> Collected:
         stacked, tree = jax.tree.flatten((carry.results, carry.weighting))
         own = self._from_owners(stacked, [self.schedule.mapping[-1]] * len(stacked))
-        everyones = [jax.lax.collapse(each.swapaxes(0, 1), 0, 2) for each in self._from_replicas(own)]
+        everyones = list(map(in_batch_order, self._from_replicas(own)))
         (_, own_weighting), (results, weighting) = jax.tree.unflatten(tree, own), jax.tree.unflatten(tree, everyones)
         if not self.traced.training:
             return Collected(results, {}, [])

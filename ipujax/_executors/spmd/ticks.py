@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._simulation import Costs, Span, without_barriers
-from ipujax.schedules._tasks import Job, Kind, Link, Phase, Task, links_into
+from ipujax.schedules._tasks import Job, Kind, Link, Phase, Task, job_begun_by, links_into, recomputable
 
 Time = tuple[int, int]  # a tick, and a job's place among its device's jobs in that tick
 
@@ -39,16 +39,13 @@ class LockStep:
 
     def __init__(self, schedule: Schedule, recompute: bool = False) -> None:
         self.schedule, self.fused = schedule, _fusable(schedule, recompute)
-        # A fused stage has nothing to stash, so nothing to recompute.
-        self.recomputed = set(range(schedule.stages) if recompute else ()) - {phase.stage for phase in self.fused}
-        tick_of, fused = _tick_of_each_task(schedule), set(self.fused)
+        self.recomputed = recomputable(schedule.stages, self.fused) if recompute else set()
+        tick_of = _tick_of_each_task(schedule)
         by_tick: dict[int, dict[int, list[Job]]] = defaultdict(dict)
         # Backward tasks go first within a tick, since they free a slot that a forward task can take.
         for task in sorted(tick_of, key=lambda task: (task.kind == Kind.FORWARD, task.stage)):
-            phases = self.fused if task.phase in fused else (task.phase,)
-            if task.phase == phases[0]:
-                jobs = by_tick[tick_of[task]].setdefault(schedule.mapping[task.stage], [])
-                jobs.append(Job(phases, task.micro_batch))
+            if job := job_begun_by(task, self.fused):
+                by_tick[tick_of[task]].setdefault(schedule.mapping[task.stage], []).append(job)
         self.ticks = [by_tick[tick] for tick in sorted(by_tick)]
 
     @cached_property
@@ -153,7 +150,10 @@ def _tick_of_each_task(schedule: Schedule) -> Mapping[Task, int]:
 
 
 def _fusable(schedule: Schedule, recompute: bool) -> tuple[Phase, ...]:
-    """The turn at the end of the pipeline, where fusing it keeps no other device waiting."""
+    """The phases that run as one job: the last stage's two passes, in schedules where that delays no other device.
+
+    Under "sequential" without recomputation, the stages just before it on the same device join in.
+    """
     mapping = schedule.mapping
     unhindered = schedule.name in ("interleaved", "1f1b") and (len(set(mapping)) == 1 or _is_paired(schedule))
     if Phase(Kind.BACKWARD, 0) not in schedule.phases or not (unhindered or schedule.name in ("grouped", "sequential")):
