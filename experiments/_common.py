@@ -20,6 +20,11 @@ LAYOUT_OPTIONS = [field.name for field in fields(ipujax.Layout) if field.name !=
 LOCK_STEP = ipujax.Layout(executor="spmd")
 
 
+def user_path(text: str) -> Path:
+    """A shell leaves the tilde in `--option=~/name`."""
+    return Path(text).expanduser()
+
+
 def at_least(minimum: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if int(text) < minimum:
@@ -55,7 +60,7 @@ def _budget(text: str) -> float | str:
 
 
 def _profile_file(text: str) -> Path:
-    if (path := Path(text)).suffix.lower() not in (".json", ".png", ".svg", ".pdf"):
+    if (path := user_path(text)).suffix.lower() not in (".json", ".png", ".svg", ".pdf"):
         raise argparse.ArgumentTypeError(f"must end in .json, .png, .svg or .pdf; got {text}")
     return path
 
@@ -79,7 +84,7 @@ def make_parser(
         metavar="FILE",
         help="measure an update, and save it as a Chrome trace (.json) or a picture; it trains too only with --updates",
     )
-    add("--json", type=Path, metavar="FILE", help="write losses, seconds_per_update, peak_bytes and more")
+    add("--json", type=user_path, metavar="FILE", help="write losses, seconds_per_update, peak_bytes and more")
     if epochs is not None:
         parser.add_argument("--epochs", type=at_least(1), help=f"default: {epochs}")
         parser.set_defaults(default_epochs=epochs)

@@ -1,7 +1,6 @@
 """A small CNN on Fashion-MNIST, in float32 or mixed precision, with floating-point traps on."""
 
 import argparse
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ from experiments._common import (
     run,
     show_plan,
     show_profile,
+    user_path,
 )
 
 UPDATES_PER_EXECUTION = 25
@@ -30,7 +30,7 @@ parser.add_argument("--batch-size", type=at_least(1), default=32, help="rows in 
 parser.add_argument("--loss-scaling-factor", type=float, default=256, help="default: %(default)s")
 parser.add_argument("--learning-rate", type=float, default=0.01, help="default: %(default)s")
 parser.add_argument("--use-float16-partials", action="store_true", help="float16 running sums; needs mixed")
-parser.add_argument("--data", type=Path, metavar="DIR", help="the four IDX files; by default found or downloaded")
+parser.add_argument("--data", type=user_path, metavar="DIR", help="the four IDX files; by default found or downloaded")
 
 
 def loss_fn(

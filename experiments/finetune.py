@@ -26,6 +26,7 @@ from experiments._common import (
     run,
     show_plan,
     show_profile,
+    user_path,
 )
 from experiments._hugging_face import CONFIG, fetch, read_end_ids, read_json, read_tokenizer
 from experiments._llama import Cache, Llama, empty_cache
@@ -53,15 +54,15 @@ def positive_number(text: str) -> float:
 parser = make_parser("finetune", __doc__, micro_batches=4)
 add = parser.add_argument
 add("--model", default=MODEL, metavar="NAME|DIR", help="a Hugging Face name or a folder; default: %(default)s")
-add("--data", type=Path, help=DATA_HELP)
+add("--data", type=user_path, help=DATA_HELP)
 add("--lora", type=at_least(1), metavar="RANK", help="train adapters of this rank, and freeze the rest")
 add("--learning-rate", type=positive_number, metavar="RATE", help=f"default: {FULL_RATE}, or {LORA_RATE} with --lora")
 add("--seq-len", type=at_least(1), metavar="N", help=f"tokens in a row; default: {SEQ_LEN}, or the model's limit")
 add("--rows", type=at_least(1), default=2, metavar="N", help="in a micro-batch; default: %(default)s")
 add("--held-out-rows", type=at_least(1), metavar="N", help=f"default: a fifth, up to {HELD_OUT_ROWS}")
 add("--compute", choices=("float32", "bfloat16"), default="float32", help="for matmuls; default: %(default)s")
-add("--checkpoint-dir", type=Path, metavar="DIR", help="save there, and resume from there")
-add("--out", type=Path, metavar="DIR", help="write the trained model there, for transformers to load")
+add("--checkpoint-dir", type=user_path, metavar="DIR", help="save there, and resume from there")
+add("--out", type=user_path, metavar="DIR", help="write the trained model there, for transformers to load")
 add("--prompt", metavar="TEXT", help="continue this text with the trained model")
 add("--new-tokens", type=at_least(1), metavar="N", help=f"the most to add to --prompt; default: {NEW_TOKENS}")
 

@@ -22,6 +22,7 @@ from experiments._common import (
     run,
     show_plan,
     show_profile,
+    user_path,
 )
 from ipujax.data import Batches, Vocabulary
 
@@ -30,11 +31,11 @@ VOCABULARY_FILE = "vocabulary.json"
 
 parser = make_parser("imdb", __doc__, micro_batches=16, epochs=2)
 parser.add_argument(
-    "--data", type=Path, help="the archive, its folder, or a CSV or TSV; by default found or downloaded"
+    "--data", type=user_path, help="the archive, its folder, or a CSV or TSV; by default found or downloaded"
 )
 parser.add_argument("--text-column", help="in a CSV, if its header does not make it plain")
 parser.add_argument("--label-column", help="likewise")
-parser.add_argument("--checkpoint-dir", type=Path, metavar="DIR", help="save there, and resume from there")
+parser.add_argument("--checkpoint-dir", type=user_path, metavar="DIR", help="save there, and resume from there")
 parser.add_argument("--predict", nargs="+", metavar="REVIEW", help="score text with the model in --checkpoint-dir")
 
 

@@ -24,6 +24,7 @@ from experiments._common import (
     run,
     show_plan,
     show_profile,
+    user_path,
 )
 
 ROWS, FEATURES, MIB = 16, 512, 2**20
@@ -41,7 +42,7 @@ parser.add_argument(
 parser.add_argument(
     "--sweep",
     nargs="?",
-    type=Path,
+    type=user_path,
     const=Path("lstm_split_sweep.png"),
     metavar="PICTURE",
     help="tabulate and plot memory and time against checkpoints (default picture: %(const)s)",

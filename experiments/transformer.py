@@ -5,7 +5,6 @@ Any layout option except --budget, --executor, --offload and --shard-optimizer-s
 
 import argparse
 import math
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,13 +12,23 @@ import optax
 from flax import nnx
 
 import ipujax
-from experiments._common import at_least, choose_layout, figures, make_parser, refuse_with, run, show_plan, show_profile
+from experiments._common import (
+    at_least,
+    choose_layout,
+    figures,
+    make_parser,
+    refuse_with,
+    run,
+    show_plan,
+    show_profile,
+    user_path,
+)
 from experiments._texts import DATA_HELP, read_texts
 
 WORDS, ROWS, UPDATES = 2000, 4, 100
 
 parser = make_parser("transformer", __doc__, micro_batches=8)
-parser.add_argument("--data", type=Path, help=DATA_HELP)
+parser.add_argument("--data", type=user_path, help=DATA_HELP)
 parser.add_argument("--devices", type=at_least(1), help="the most for autoplan; default: 2, or two stage meshes")
 parser.add_argument("--seq-len", type=at_least(2), default=64, help="default: %(default)s")
 parser.add_argument("--layers", type=at_least(1), default=4, help="default: %(default)s")

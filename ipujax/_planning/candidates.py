@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 
+from ipujax._devices import usable_cores
 from ipujax._executors.protocol import Executor
 from ipujax._graph.equations import bytes_of
 from ipujax._layout import Layout, spread_of
@@ -57,7 +58,7 @@ def predict(
     update = 2 * machine.flops_per_byte * state / (replicas if layout.shard_optimizer_state else 1)
     own = (longest + update / schedule.devices) / spread_of(layout).mesh_size
     # CPU devices share the machine's cores.
-    shared = (total + update) * replicas / (jax.process_count() * (os.cpu_count() or 1)) if platform == "cpu" else 0
+    shared = (total + update) * replicas / _cores() if platform == "cpu" else 0
 
     stages = [planner.layers[first:last] for first, last in pairwise([0, *layers, len(planner.layers)])]
     weights = max(sum({k: v for layer in stage for k, v in layer.weights.items()}.values()) for stage in stages)
@@ -69,6 +70,11 @@ def predict(
     seconds = max(max(own, shared) / machine.flops_per_second, dispatch) + exchange
     bubble = 1 - total / (longest * schedule.devices) if longest else 0.0
     return Candidate(seconds, order, layout, layers, smaller, exchange, bubble, pacing.executor)
+
+
+def _cores() -> int:
+    """Several processes must rank layouts alike, so they ignore which cores each is allowed to use."""
+    return usable_cores() if jax.process_count() == 1 else jax.process_count() * (os.cpu_count() or 1)
 
 
 def describe(layout: Layout) -> str:

@@ -1,6 +1,5 @@
 """Puts a measured update into words, and simulates changes of layout with its measured costs."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ipujax._devices import usable_cores
 from ipujax._executors import pacing_for
 from ipujax._executors.protocol import Executor, Pacing
 from ipujax._graph.equations import is_product
@@ -53,7 +53,7 @@ def finding(
     if (updating := measured.share(Activity.UPDATE)) > _LARGE_SHARE:
         sentences.append(f"The optimizer takes {updating:.0%} of it, which a larger batch would spread over more rows.")
     sentences.append(_Adviser(measured, executor, layout, planner).advice())
-    cores = os.cpu_count() or 1
+    cores = usable_cores()
     if executor.devices.flat[0].platform == "cpu" and executor.devices.size > cores:
         sentences.append(
             f"Its {executor.devices.size} devices share {cores} cores, so work takes longer beside other work, and "

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ipujax._paths import local_path
+
 if TYPE_CHECKING:  # matplotlib is slow to import, and only pictures need it
     from matplotlib.figure import Figure, FigureBase
 
@@ -88,7 +90,7 @@ class Displayable(ABC):
         """Writes a picture, in the format of the path's suffix: .png or .svg, say."""
         if not os.path.splitext(path)[1]:
             raise ValueError(f"{os.fspath(path)!r} has no suffix to choose a format by. End it with .png or .svg.")
-        self.figure().savefig(path)
+        self.figure().savefig(local_path("path", path))
 
 
 class Picture(Displayable):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ipujax._hosts import is_first
+from ipujax._paths import local_path
 from ipujax._reports import bars
 from ipujax._reports.bars import Activity, Bar
 from ipujax._reports.display import Displayable, Picture, Stacked, Table, Words, in_seconds, time_unit
@@ -67,7 +68,7 @@ class Profile(Stacked):
                 2, "predicted, scaled to the same work", self._chart.predicted, self._measured.devices
             )
             trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"finding": self.finding}}
-            Path(path).write_text(json.dumps(trace), encoding="utf-8")
+            local_path("path", path).write_text(json.dumps(trace), encoding="utf-8")
 
     def _parts(self) -> list[Displayable]:
         return [self._by_stage(), self._by_device(), self._chart, Words("Finding", self.finding)]

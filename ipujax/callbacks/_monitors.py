@@ -122,7 +122,8 @@ class ReduceOnPlateau(_Monitor):
     Args:
         name: One of `trainer.hyperparameters`.
         factor: What it is multiplied by: more than 0, and less than 1.
-        minimum: It is not lowered past this.
+        minimum: It is not lowered past this. A negative value, such as a step size for descent, shrinks towards
+            `-minimum` instead.
         mode: "min" or "max": which way is better.
     """
 
@@ -165,5 +166,6 @@ class ReduceOnPlateau(_Monitor):
     def on_epoch(self, trainer: Trainer, epoch: int, logs: Logs) -> None:
         if not self._improves(logs) and self._has_waited_enough:
             value = trainer.hyperparameters[self._name]
-            trainer.hyperparameters[self._name] = np.clip(self._minimum, value * self._factor, value)
+            size = np.clip(self._minimum, np.abs(value) * self._factor, np.abs(value))
+            trainer.hyperparameters[self._name] = np.copysign(size, value)
             self._waited = 0

@@ -43,7 +43,7 @@ class TensorBoard(Callback):
             import tensorboardX  # noqa: F401
         except ImportError as error:
             raise ImportError("The TensorBoard callback needs tensorboardX: pip install tensorboardX") from error
-        self._directory = os.fspath(directory)
+        self._directory = os.path.expanduser(directory)
         self._end: _EventsEnd | None = None
         self._remote: SummaryWriter | None = None
 

@@ -72,7 +72,7 @@ class Vocabulary:
 
     def save(self, path: PathLike) -> None:
         """Writes JSON, creating the folder. A failed write leaves any older file whole."""
-        path = Path(path)
+        path = Path(path).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
         try:
@@ -91,7 +91,7 @@ class Vocabulary:
         """Reads a file that `save` wrote. Raises `DataError` if it is missing or damaged."""
         advice = "Restore it from a copy, or build it again from the same texts."
         try:
-            saved = json.loads(Path(path).read_bytes())
+            saved = json.loads(Path(path).expanduser().read_bytes())
         except OSError as error:
             raise DataError(f"Could not read the vocabulary {path}: {error.strerror}. {advice}") from error
         except (ValueError, RecursionError) as error:

@@ -111,6 +111,13 @@ def test_the_rate_halves_after_each_epoch_that_is_not_the_best(executor):
     assert weights == pytest.approx([-1, -2, -3, -3.5, -3.75, -3.95, -4.15])
 
 
+def test_a_plateau_shrinks_a_negative_step_size():
+    trainer = scalar_trainer(just_w, optax.inject_hyperparams(optax.scale)(step_size=-1.0))
+    lower = ReduceOnPlateau("loss", mode="max", name="step_size", patience=1, minimum=0.2)
+    history = trainer.fit([column(0)], epochs=6, callbacks=[lower])
+    assert history.per_update["step_size"] == pytest.approx([-1, -1, -0.5, -0.25, -0.2, -0.2])
+
+
 def test_a_plateau_callback_with_nothing_to_lower_says_so_before_training():
     trainer = scalar_trainer(just_w)
     with pytest.raises(ValueError, match=r"nothing to lower.*inject_hyperparams"):

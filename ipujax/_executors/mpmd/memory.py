@@ -37,7 +37,7 @@ class Ledger:
         counts = []
         for device in self._devices:
             own = [moment for moment in self._moments if moment.job.device == device]
-            _, stash, messages = max(own, key=lambda m: m.stash + m.messages) if own else (None, 0, 0)
+            _, stash, messages = max(own, key=lambda m: (m.stash + m.messages, m.stash)) if own else (None, 0, 0)
             counts.append(self._steady(device) | {"stash": stash, "messages": messages, "batch": self._rows(device)})
         return counts
 

@@ -1,6 +1,5 @@
 """One compiled program for one column."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled, Lowered
 
+from ipujax._devices import usable_cores
 from ipujax._executors.mpmd.columns import Arrays, Columns, absent
 from ipujax._executors.options import Options
 from ipujax._state.arrays import Home
@@ -80,7 +80,7 @@ class Program:
 def compile_together(programs: Iterable[Program]) -> None:
     """Python lowers one program while other threads compile the ones before."""
     waiting = (program for program in programs if program.compiled is None)
-    pool = ThreadPoolExecutor(os.cpu_count(), "ipujax-compile")
+    pool = ThreadPoolExecutor(usable_cores(), "ipujax-compile")
     try:
         for compiling in [pool.submit(program.compile, program.lower()) for program in waiting]:
             compiling.result()
