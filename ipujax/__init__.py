@@ -1,4 +1,17 @@
-"""Pipeline training for JAX and Flax, modelled on Graphcore's IPU software."""
+"""Pipeline training for JAX and Flax, modelled on Graphcore's IPU software.
+
+Each example in the docstrings goes on from this one:
+
+    >>> from pathlib import Path
+    >>> import ipujax, jax, jax.numpy as jnp, numpy as np, optax
+    >>> from flax import nnx
+    >>> ipujax.configure(ipus=2)
+    >>> def loss_fn(model, x):
+    ...     return (model(x) ** 2).mean()
+    >>> model, batch = ipujax.models.TwoDense(), np.ones((4, 1))  # two stages, each with a weight of 1
+    >>> optimizer = optax.inject_hyperparams(optax.sgd)(learning_rate=0.25)
+    >>> trainer = ipujax.Trainer(model, loss_fn, optimizer, micro_batches=2)
+"""
 
 from ipujax import callbacks, data, metrics, models, nn, optim, schedules
 from ipujax._devices import configure

@@ -29,6 +29,11 @@ def configure(*, ipus: int, spare_thread: bool = False) -> None:
 
     Raises:
         RuntimeError: JAX has already started with fewer devices or threads.
+
+    Example:
+        >>> ipujax.configure(ipus=2)
+        >>> len(jax.devices("cpu")) >= 2
+        True
     """
     ipus, spare_thread = whole_number("ipus", ipus, maximum=MOST_DEVICES), flag("spare_thread", spare_thread)
     flags = os.environ.get("XLA_FLAGS", "")

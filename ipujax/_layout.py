@@ -45,6 +45,11 @@ class Layout:
             its stages. Weights follow their annotations. It needs "mpmd", which "auto" then takes.
         devices: The JAX devices to use, in order: by replica, device of the pipeline and stage mesh. Those of a
             described topology serve for `plan` and `autoplan`.
+
+    Example:
+        >>> layout = ipujax.Layout(split=2, schedule="1f1b", recompute=True)
+        >>> len(trainer.with_layout(layout).plan(batch).stages)
+        2
     """
 
     replicas: int = 1
@@ -93,6 +98,10 @@ class Layout:
             micro_batches: Over all replicas.
             costs: For each stage, a number for all three of its parts, or the three: (forward, input
                 gradient, weight gradient). By default each part of a device's whole share costs 1.
+
+        Example:
+            >>> ipujax.Layout(schedule="gpipe").timeline(stages=2, micro_batches=4).stash_slots
+            [4, 4]
         """
         if (stages := known_stages(self) if stages is None else stages) is None:
             raise ValueError("This layout does not say how many stages there are: pass stages=.")

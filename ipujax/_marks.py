@@ -23,6 +23,15 @@ def stage(index: int) -> Iterator[None]:
     """Puts the operations inside the `with` block in pipeline stage `index`.
 
     Unmarked operations stay in the stage before them. Outside a `Trainer` the mark does nothing.
+
+    Example:
+        >>> def staged_loss(model, x):
+        ...     with ipujax.stage(0):
+        ...         hidden = model.first(x)
+        ...     with ipujax.stage(1):
+        ...         return model.second(hidden).mean()
+        >>> len(ipujax.Trainer(model, staged_loss, optax.sgd(0.1)).plan(batch).stages)
+        2
     """
     with jax.named_scope(f"{STAGE_SCOPE}{whole_number('A stage number', index, 0, MOST_DEVICES - 1)}"):
         checkpoint_name(0, STAGE_ENTRY)  # so that a stage without operations still exists
@@ -34,5 +43,11 @@ def checkpoint(values: Tree) -> Tree:
 
     A stage with marks keeps its inputs and the marked values, and rebuilds everything else one
     stretch at a time. Outside a `Trainer` the mark does nothing.
+
+    Example:
+        >>> def thrifty_loss(model, x):
+        ...     return model.second(ipujax.checkpoint(model.first(x))).mean()
+        >>> float(ipujax.Trainer(model, thrifty_loss, optax.sgd(0.1)).step(batch)["loss"])
+        1.0
     """
     return jax.tree.map(lambda leaf: checkpoint_name(leaf, CHECKPOINT) if isinstance(leaf, jax.Array) else leaf, values)

@@ -29,6 +29,12 @@ class Precision:
             and the trainer keeps the weights from before that update.
         overflow: What a float16 result past 65,504 becomes: "inf", "saturate" (an IPU's default) or "nan" (its
             `nanoo`). The "overflow" trap comes first.
+
+    Example:
+        >>> precision = ipujax.Precision(compute="float16", loss_scale=128)
+        >>> half = ipujax.Trainer(model, loss_fn, optax.sgd(0.25), precision=precision)
+        >>> float(half.step(batch)["loss_scale"])
+        128.0
     """
 
     compute: str = "float32"

@@ -33,6 +33,11 @@ def scan(
 
     Returns:
         The last carry and the stacked outputs.
+
+    Example:
+        >>> total, totals = ipujax.scan(lambda carry, x: (carry + x, carry + x), 0.0, jnp.arange(4.0), checkpoints=1)
+        >>> totals.tolist()
+        [0.0, 1.0, 3.0, 6.0]
     """
     lengths = {jnp.shape(leaf)[0] if jnp.ndim(leaf) else None for leaf in jax.tree.leaves(xs)}
     if length is not None:

@@ -74,6 +74,17 @@ class Trainer:
         ema: The decay of a moving average of the weights, or a schedule of it.
         trainable: An NNX filter. Other weights get no gradient, optimizer state or average.
         seed: For `key` and stochastic rounding. NNX dropout uses the model's own streams.
+
+    Example:
+        >>> def loss_fn(model, x):
+        ...     return (model(x) ** 2).mean()
+        >>> model, batch = ipujax.models.TwoDense(), np.ones((4, 1))  # two stages, each with a weight of 1
+        >>> trainer = ipujax.Trainer(model, loss_fn, optax.sgd(0.25), micro_batches=2, ema=0.5)
+        >>> logs = trainer.step(batch)
+        >>> trainer.updates, trainer.model.first.kernel.item(), trainer.ema_model.first.kernel.item()
+        (1, 0.5, 0.75)
+
+    The methods' examples go on from the one in `help(ipujax)`.
     """
 
     @outside_any_mesh
@@ -125,6 +136,11 @@ class Trainer:
         """What `optax.inject_hyperparams` holds, and "ema" if the decay is a number.
 
         A value that is assigned counts from the next update on, and compiles nothing. Checkpoints keep it.
+
+        Example:
+            >>> trainer.hyperparameters["learning_rate"] = 0.125
+            >>> float(trainer.step(batch)["learning_rate"])
+            0.125
         """
         return self._runner.hyperparameters
 
@@ -198,6 +214,10 @@ class Trainer:
             "loss" and the metrics (over the batch, unscaled, from before the update),
             "micro_losses", "grad_norm" and any injected hyperparameters. A loss scale adds the next
             "loss_scale"; a dynamic one also "skipped" and the total "skipped_updates".
+
+        Example:
+            >>> [float(trainer.step(batch)["loss"]) for _ in range(2)]
+            [1.0, 0.0625]
         """
         checked = as_batch(batch)
         report = self._runner.execute([checked])
@@ -208,7 +228,12 @@ class Trainer:
 
     @outside_any_mesh
     def gradients(self, batch: object) -> Any:
-        """The gradient that `step` would hand the optimizer, shaped like `nnx.state(model, trainable)`."""
+        """The gradient that `step` would hand the optimizer, shaped like `nnx.state(model, trainable)`.
+
+        Example:
+            >>> trainer.gradients(batch)["first"]["kernel"][...].tolist()
+            [[2.0]]
+        """
         return self._structure.weight_tree.unflatten(map(_ordinary, self._runner.gradients(as_batch(batch))))
 
     @outside_any_mesh
@@ -249,6 +274,10 @@ class Trainer:
 
         Raises:
             FloatingPointError: The loss or a weight is not finite, and no loss scale handled it.
+
+        Example:
+            >>> trainer.fit([batch], epochs=2, progress=False)["loss"]
+            [1.0, 0.0625]
         """
         self._runner.computation.require_optimizer()
         options = FitOptions(
@@ -273,6 +302,10 @@ class Trainer:
         """The loss and metrics in eval mode, over an iterable of batches or one tuple or dict of arrays.
 
         Every row counts once. `ema` uses the averaged weights.
+
+        Example:
+            >>> trainer.evaluate([batch, 3 * batch])["loss"]
+            5.0
         """
         return inference.evaluate(self._runner, data, flag("ema", ema))
 
@@ -294,6 +327,10 @@ class Trainer:
             ema: Uses the averaged weights.
             batch_size: Rows in one device call; by default a training batch's, or 32 for each micro-batch.
             key: Where `fn`'s keys come from. Without it, two calls draw the same ones.
+
+        Example:
+            >>> trainer.predict(np.array([[2.0], [3.0]])).tolist()
+            [[2.0], [3.0]]
         """
         size = None if batch_size is None else whole_number("batch_size", batch_size)
         return inference.predict(
@@ -305,6 +342,11 @@ class Trainer:
         """Writes everything needed to go on, under any layout, to the folder `path`.
 
         With `frozen=False` the frozen weights are left out, and restoring checks that the trainer's are the same.
+
+        Example:
+            >>> trainer.save("saved")
+            >>> sorted(path.name for path in Path("saved").iterdir())
+            ['arrays', 'ipujax.json']
         """
         self._checkpoints.save(local_path("path", path), flag("frozen", frozen))
 
@@ -314,6 +356,13 @@ class Trainer:
 
         With `weights_only` it is like assigning to `model`: optimizer, counts and data position stay. A trainer
         with no optimizer always restores that way.
+
+        Example:
+            >>> trainer.save("before")
+            >>> logs = trainer.step(batch)
+            >>> trainer.restore("before")
+            >>> trainer.updates
+            0
         """
         weights_only = flag("weights_only", weights_only) or not self._runner.computation.trains
         self._checkpoints.restore(local_path("path", path), weights_only)
@@ -335,6 +384,10 @@ class Trainer:
 
         Raises:
             ValueError: The source has a path that the model lacks, or a wrong shape. Nothing has changed then.
+
+        Example:
+            >>> trainer.load({"first/kernel": np.full((1, 1), 3.0)})
+            ['first/kernel']
         """
         self._checkpoints.writer.wait()
         return loading.load(self._structure, self._store, source, only)
@@ -346,6 +399,11 @@ class Trainer:
         Args:
             only: An NNX filter of the arrays to write, such as `nnx.LoRAParam`.
             ema: Writes the float32 averages in place of the trainable weights.
+
+        Example:
+            >>> trainer.export("first.safetensors", only=nnx.PathContains("first"))
+            >>> trainer.load("first.safetensors")
+            ['first/kernel']
         """
         names, positions = self._structure.names.flat, self._model_positions(flag("ema", ema)).flat
         require_distinct(names)
@@ -361,6 +419,10 @@ class Trainer:
 
         It compiles the update or, with no optimizer, the evaluation, but allocates nothing. A layout that is
         over budget is shown, not refused. Arrays that have no values yet are later loaded straight to these stages.
+
+        Example:
+            >>> [stage.layers for stage in trainer.plan(batch).stages]
+            [['first'], ['second']]
         """
         return make_plan(self._runner.planned_executor(as_batch(batch, shapes_allowed=True)), self.layout)
 
@@ -369,6 +431,9 @@ class Trainer:
         """Measures an update on this batch: each task's time, what else the devices do, and what would help.
 
         It runs a few updates on a copy of the state, so changes nothing, but needs room for that copy.
+
+        Example:
+            >>> trainer.profile(batch).save("profile.png")
         """
         return make_profile(self._runner, as_batch(batch, shapes_allowed=True))
 
@@ -393,6 +458,11 @@ class Trainer:
             budget: Bytes per device or an IPU's name; by default this layout's.
             show: Prints its progress, and then the runners-up and why each lost.
             timed: Runs so many of the best on a copy of the state, and takes the fastest. That needs a real batch.
+
+        Example:
+            >>> layout = trainer.autoplan(batch, devices=2, budget="GC2", show=False)
+            >>> trainer.with_layout(layout).plan(batch).memory.fits
+            True
         """
         spread = spread_of(self.layout)._replace(replicas=1, stage_mesh=())
         devices = len(available_devices(spread, 1)) if devices is None else whole_number("devices", devices)
@@ -412,7 +482,12 @@ class Trainer:
 
     @outside_any_mesh
     def local_rows(self, batch: object) -> np.ndarray:
-        """With several processes: the rows of such a batch that training reads in this one."""
+        """With several processes: the rows of such a batch that training reads in this one.
+
+        Example:
+            >>> trainer.local_rows(batch).tolist()  # a single process reads them all
+            [0, 1, 2, 3]
+        """
         checked = as_batch(batch, shapes_allowed=True)
         devices, micro_batches = self._runner.training_executor(checked).devices, self._runner.rule.micro_batches
         here = [any(device.process_index == jax.process_index() for device in replica.flat) for replica in devices]
@@ -420,7 +495,12 @@ class Trainer:
 
     @outside_any_mesh
     def with_layout(self, layout: Layout) -> "Trainer":
-        """An independent trainer that goes on from the same state under another layout."""
+        """An independent trainer that goes on from the same state under another layout.
+
+        Example:
+            >>> float(trainer.with_layout(ipujax.Layout(split=1, replicas=2)).step(batch)["loss"])
+            1.0
+        """
         computation, other = self._runner.computation, copy.copy(self)
         store = self._store.copy_to(storage_for(computation, layout))
         other._attach(Runner(computation, layout, store), self._position.fork())

@@ -11,6 +11,13 @@ class Weighted(NamedTuple):
     Its value over a batch, an epoch or an evaluation is the sum of the totals over the sum of the
     counts, so it does not depend on how rows fall into micro-batches. With no count at all it is 0.
     The count gets no gradient.
+
+    Example:
+        >>> def masked_loss(model, batch):
+        ...     return ipujax.Weighted(model(batch["x"]).sum(where=batch["mask"]), batch["mask"].sum())
+        >>> rows = {"x": np.array([[1.0], [9.0], [2.0], [6.0]]), "mask": np.array([[True], [False], [True], [True]])}
+        >>> ipujax.Trainer(model, masked_loss, micro_batches=2).evaluate(rows)["loss"]
+        3.0
     """
 
     total: ArrayLike

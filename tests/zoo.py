@@ -20,6 +20,8 @@ from ipujax.schedules import Task
 ROOT = Path(__file__).parent.parent
 SCHEDULES = ("grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble", "dualpipe_v")
 EXECUTORS = ("spmd", "mpmd")
+SUBMODULES = ("optim", "nn", "models", "data", "callbacks", "schedules", "metrics")
+PUBLIC_MODULES = (ipujax, *(getattr(ipujax, name) for name in SUBMODULES))
 STACKED = {nnx.PARTITION_NAME: None}
 
 

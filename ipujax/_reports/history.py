@@ -27,6 +27,11 @@ class History(Displayable, Mapping[str, list[Any]]):
         per_update: The same for each update, with "grad_norm" and whatever else `step` reports.
         epochs: The number of each finished epoch, counted from 1 over the trainer's life.
         dropped_rows: Rows left out because their batch did not divide into the micro-batches.
+
+    Example:
+        >>> history = trainer.fit([batch, batch], progress=False)
+        >>> history["loss"], history.per_update["loss"]
+        ([0.53125], [1.0, 0.0625])
     """
 
     def __init__(self, first_update: int) -> None:

@@ -41,6 +41,11 @@ class Memory(Stacked):
         device_bytes: The sum of `per_device`, which the budget is held against.
         budget: In bytes, or None.
         refusal: What an accelerator's compiler said if it found no room. The figures are then without scratch.
+
+    Example:
+        >>> memory = trainer.with_layout(ipujax.Layout(budget="GC2")).plan(batch).memory
+        >>> memory.fits, len(memory.device_peaks)
+        (True, 2)
     """
 
     def __init__(

@@ -13,6 +13,12 @@ class Plan(Stacked):
         stages, memory, timeline: The parts.
         executor: The one that will run: "spmd" or "mpmd".
         peak_bytes: The most that any device holds.
+
+    Example:
+        >>> plan = trainer.plan(batch)
+        >>> plan.executor
+        'spmd'
+        >>> plan.save("plan.svg")
     """
 
     def __init__(self, stages: Stages, memory: Memory, timeline: Timeline, executor: str) -> None:

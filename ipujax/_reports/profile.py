@@ -47,6 +47,12 @@ class Profile(Stacked):
         stage_seconds: Each stage's time in it, over all the micro-batches of one replica.
         idle_share: The share of all device time that goes on waiting for other devices, messages or the host.
         finding: In words: the slowest stage, the idle share, and the change of layout most likely to help.
+
+    Example:
+        >>> profile = trainer.profile(batch)
+        >>> len(profile.stage_seconds)
+        2
+        >>> profile.save("trace.json")
     """
 
     def __init__(self, measured: Measured, predicted: Timeline, stages: Sequence[StageSummary], finding: str) -> None:

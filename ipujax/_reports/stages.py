@@ -19,6 +19,11 @@ class StageSummary:
         weight_gradient_flops: What "zero_bubble" puts off; 0 under other schedules.
         activation_bytes: What its backward pass needs from its forward pass. Where the two run as one program,
             the compiler keeps less, and this is no more than the device's scratch.
+
+    Example:
+        >>> last = trainer.plan(batch).stages[-1]
+        >>> last.device, last.weights
+        (1, {'second/kernel': 4})
     """
 
     device: int
@@ -41,7 +46,13 @@ class StageSummary:
 
 
 class Stages(Stacked):
-    """A sequence of `StageSummary`, and the `rows` of a micro-batch."""
+    """A sequence of `StageSummary`, and the `rows` of a micro-batch.
+
+    Example:
+        >>> stages = trainer.plan(batch).stages
+        >>> len(stages), stages.rows
+        (2, 2)
+    """
 
     def __init__(self, stages: list[StageSummary], rows: int, replicas: int) -> None:
         self._stages, self.rows, self._replicas = stages, rows, replicas

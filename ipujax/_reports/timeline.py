@@ -24,6 +24,11 @@ class Timeline(Picture):
         ideal_time, ideal_bubble: The same if devices waited only for their inputs.
         ticks: How many there are. Under "mpmd", how many rounds of tasks the host hands out.
         stash_slots: For each stage, the most micro-batches waiting for their backward pass.
+
+    Example:
+        >>> timeline = ipujax.Layout(schedule="1f1b").timeline(stages=2, micro_batches=3)
+        >>> timeline.ideal_time, timeline.ideal_bubble
+        (12.0, 0.25)
     """
 
     def __init__(self, pacing: Pacing, costs: Costs, unit: str = "cost units") -> None:

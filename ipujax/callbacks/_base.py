@@ -18,6 +18,13 @@ class Callback:
 
     To survive resuming, add `get_state()`, which returns JSON data, and `set_state(state)`. A hook that
     raises is called again when the run is resumed, with the state from before it.
+
+    Example:
+        >>> class StopWhenGood(ipujax.callbacks.Callback):
+        ...     def on_update(self, trainer, update, logs):
+        ...         return bool(logs["loss"] < 0.1)
+        >>> trainer.fit([batch] * 10, callbacks=[StopWhenGood()], progress=False).per_update["loss"]
+        [1.0, 0.0625]
     """
 
     _is_log = False  # its state is a place in a file, which `fit` notes before the first checkpoint too

@@ -27,6 +27,11 @@ class CSVLogger(Callback):
 
     A run that resumes from `checkpoint_dir` first removes the rows that it logged after that checkpoint. If they
     are not what it now logs, they move to a file beside it, named "….superseded".
+
+    Example:
+        >>> history = trainer.fit([batch], epochs=2, callbacks=[ipujax.callbacks.CSVLogger("log.csv")], progress=False)
+        >>> Path("log.csv").read_text().splitlines()
+        ['epoch,update,loss', '1,1,1.0', '2,2,0.0625']
     """
 
     _is_log = True

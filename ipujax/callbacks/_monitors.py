@@ -63,6 +63,11 @@ class EarlyStopping(_Monitor):
         mode: "min" or "max": which way is better.
         restore_best: Loads the best epoch's model and its average when `fit` ends. Without a `checkpoint_dir`,
             a copy of them stays on the devices until then.
+
+    Example:
+        >>> stopping = ipujax.callbacks.EarlyStopping(patience=1, min_delta=0.5)
+        >>> trainer.fit([batch], epochs=10, validation=[batch], callbacks=[stopping], progress=False).epochs
+        [1, 2]
     """
 
     def __init__(
@@ -125,6 +130,11 @@ class ReduceOnPlateau(_Monitor):
         minimum: It is not lowered past this. A negative value, such as a step size for descent, shrinks towards
             `-minimum` instead.
         mode: "min" or "max": which way is better.
+
+    Example:
+        >>> lowering = ipujax.callbacks.ReduceOnPlateau("loss", patience=1, min_delta=0.5)
+        >>> trainer.fit([batch], epochs=4, callbacks=[lowering], progress=False).per_update["learning_rate"]
+        [0.25, 0.25, 0.25, 0.125]
     """
 
     def __init__(

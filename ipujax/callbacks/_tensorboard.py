@@ -34,6 +34,11 @@ class TensorBoard(Callback):
 
     A run that resumes from `checkpoint_dir` goes on in the same file, and first removes what it logged after that
     checkpoint. At a URL, which tensorboardX opens, those events stay and are marked for TensorBoard to hide.
+
+    Example:
+        >>> history = trainer.fit([batch], callbacks=[ipujax.callbacks.TensorBoard("logs")], progress=False)
+        >>> len(list(Path("logs").glob("events.out.tfevents.*")))
+        1
     """
 
     _is_log = True

@@ -25,7 +25,7 @@ class Batches(Generic[Batch]):
         repeat: Go on for ever in full batches, which run across the ends of passes.
 
     Example:
-        >>> [batch.tolist() for batch in Batches(np.arange(5), 2)]
+        >>> [batch.tolist() for batch in ipujax.data.Batches(np.arange(5), 2)]
         [[0, 1], [2, 3], [4]]
     """
 
@@ -70,7 +70,17 @@ class Batches(Generic[Batch]):
 
 
 class BatchIterator(Generic[Batch]):
-    """A position in `Batches`: a pass, and the rows of it already given out."""
+    """A position in `Batches`: a pass, and the rows of it already given out.
+
+    Example:
+        >>> batches = ipujax.data.Batches(np.arange(6), 2)
+        >>> first, resumed = iter(batches), iter(batches)
+        >>> next(first).tolist()
+        [0, 1]
+        >>> resumed.set_state(first.get_state())
+        >>> next(resumed).tolist()
+        [2, 3]
+    """
 
     def __init__(self, batches: Batches[Batch], epoch: int) -> None:
         self._batches = batches

@@ -34,6 +34,11 @@ def fashion_mnist(path: PathLike | None = None) -> tuple[Split, Split]:
 
     Raises:
         DataError: A file is missing, cut off or of another kind, or the download failed.
+
+    Example:
+        >>> (images, labels), _ = ipujax.data.fashion_mnist()
+        >>> images.shape, labels.shape
+        ((60000, 28, 28), (60000,))
     """
     folder = _default_folder() if path is None else existing_path(path)
     if not folder.is_dir():

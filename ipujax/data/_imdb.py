@@ -20,7 +20,13 @@ _NAMES = (_ARCHIVE, "aclImdb", "imdb-train.csv.gz")
 
 
 class LabelledTexts(NamedTuple):
-    """Texts, and an int32 label for each: 0 is negative and 1 is positive."""
+    """Texts, and an int32 label for each: 0 is negative and 1 is positive.
+
+    Example:
+        >>> texts, labels = ipujax.data.LabelledTexts(["Dull", "Loved it"], np.array([0, 1], np.int32))
+        >>> texts[labels.argmax()]
+        'Loved it'
+    """
 
     texts: list[str]
     labels: np.ndarray
@@ -47,6 +53,13 @@ def imdb_reviews(
 
     Raises:
         DataError: The data is missing, damaged or ambiguous, or a column is named for data without any.
+
+    Example:
+        >>> rows = ["review,sentiment", "Good,pos", "Bad,neg", "Great,pos", "Dull,neg", "Fine,pos"]
+        >>> size = Path("reviews.csv").write_text("\\n".join(rows))
+        >>> train, test = ipujax.data.imdb_reviews("reviews.csv")
+        >>> len(train.texts), len(test.texts)
+        (4, 1)
     """
     seed = whole_number("seed", seed, least=0)
     for option, name in (("text_column", text_column), ("label_column", label_column)):

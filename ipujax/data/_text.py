@@ -25,6 +25,11 @@ def read_text(path: PathLike, *, replace_stray_bytes: bool = False) -> str:
 
     Raises:
         DataError: It is not text, mixes encodings, or holds over 500,000,000 bytes.
+
+    Example:
+        >>> size = Path("notes.txt").write_text("Café", encoding="utf-16")
+        >>> ipujax.data.read_text("notes.txt")
+        'Café'
     """
     path = existing_path(path)
     content = _read_bytes(path)

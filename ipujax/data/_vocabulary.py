@@ -32,7 +32,7 @@ class Vocabulary:
     Make one with `build` or `load`. `len(vocabulary)` is the number of rows an embedding needs.
 
     Example:
-        >>> vocabulary = Vocabulary.build(["Good film.", "Bad film!"])
+        >>> vocabulary = ipujax.data.Vocabulary.build(["Good film.", "Bad film!"])
         >>> vocabulary.encode(["A good film"], length=5).tolist()
         [[0, 1, 2, 6, 4]]
     """

@@ -20,6 +20,10 @@ class SplitLSTM(nnx.Module):
         readout: "steps" gives [batch, time], one output for each step, whatever `checkpoints` is.
             "slices" is Graphcore's wiring: one output, [batch, 1], from the last state of each of the
             `checkpoints + 1` slices, so that `checkpoints` changes the model.
+
+    Example:
+        >>> ipujax.models.SplitLSTM(4, 8, checkpoints=1, rngs=nnx.Rngs(0))(jnp.ones((2, 6, 4))).shape
+        (2, 6)
     """
 
     def __init__(
@@ -49,7 +53,12 @@ class SplitLSTM(nnx.Module):
 
 
 class SentimentLSTM(nnx.Module):
-    """An embedding in stage 0, and an LSTM and one logit in stage 1. Maps ids [batch, time] to [batch]."""
+    """An embedding in stage 0, and an LSTM and one logit in stage 1. Maps ids [batch, time] to [batch].
+
+    Example:
+        >>> ipujax.models.SentimentLSTM(100, 8, rngs=nnx.Rngs(0))(jnp.zeros((2, 5), int)).shape
+        (2,)
+    """
 
     def __init__(
         self, vocabulary_size: int = 20_000, features: int = 128, *, dropout: float = 0.2, rngs: nnx.Rngs

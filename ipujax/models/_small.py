@@ -15,6 +15,10 @@ class FashionCNN(nnx.Module):
 
     Args:
         dtype: Of the activations and logits. The weights are float32.
+
+    Example:
+        >>> ipujax.models.FashionCNN(rngs=nnx.Rngs(0))(jnp.zeros((2, 28, 28))).shape
+        (2, 10)
     """
 
     def __init__(self, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
@@ -34,7 +38,12 @@ class FashionCNN(nnx.Module):
 
 
 class TwoDense(nnx.Module):
-    """Two layers of one weight each, both 1, in stages 0 and 1. Maps [batch, 1] to [batch, 1]."""
+    """Two layers of one weight each, both 1, in stages 0 and 1. Maps [batch, 1] to [batch, 1].
+
+    Example:
+        >>> ipujax.models.TwoDense()(jnp.array([[3.0]])).tolist()
+        [[3.0]]
+    """
 
     def __init__(self) -> None:
         self.first, self.second = (
@@ -49,7 +58,12 @@ class TwoDense(nnx.Module):
 
 
 class TwinLinear(nnx.Module):
-    """`x @ weights1 + x @ weights2`, with both matrices starting as ones."""
+    """`x @ weights1 + x @ weights2`, with both matrices starting as ones.
+
+    Example:
+        >>> ipujax.models.TwinLinear(3, 2)(jnp.ones((1, 3))).tolist()
+        [[6.0, 6.0]]
+    """
 
     def __init__(self, in_features: int = 512, out_features: int = 512) -> None:
         self.weights1 = nnx.Param(jnp.ones((in_features, out_features)))

@@ -22,6 +22,11 @@ class Transformer(nnx.Module):
     """Maps token ids [batch, time] to logits for each next token. The embedding is also the output layer.
 
     Attention is causal, so padding at the end of a row does not affect the tokens before it.
+
+    Example:
+        >>> transformer = ipujax.models.Transformer(100, 16, features=8, layers=1, rngs=nnx.Rngs(0))
+        >>> transformer(jnp.zeros((2, 16), int)).shape
+        (2, 16, 100)
     """
 
     def __init__(

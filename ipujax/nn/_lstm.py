@@ -26,6 +26,11 @@ class LSTM(nnx.Module):
             `return_sequences` it keeps the outputs too, and rebuilds from them, which is quicker.
         return_sequences: Returns every step's output, [batch, time, H], rather than the last, [batch, H].
         return_state: Returns `(output, h, c)`.
+
+    Example:
+        >>> lstm = ipujax.nn.LSTM(3, 8, checkpoints=1, return_sequences=True, rngs=nnx.Rngs(0))
+        >>> lstm(jnp.ones((2, 10, 3))).shape
+        (2, 10, 8)
     """
 
     def __init__(

@@ -60,6 +60,13 @@ def accumulate(
             the last micro-batch.
         micro_batches: Gradients per update.
         reduction: "running_mean", "mean" or "sum".
+
+    Example:
+        >>> optimizer = ipujax.optim.accumulate(optax.sgd(1.0), micro_batches=2)
+        >>> first, state = optimizer.update(jnp.array(1.0), optimizer.init(jnp.array(0.0)))
+        >>> second, state = optimizer.update(jnp.array(3.0), state)
+        >>> float(first), float(second)
+        (0.0, -2.0)
     """
     count = whole_number("micro_batches", micro_batches)
     one_of("reduction", reduction, REDUCTIONS)

@@ -38,6 +38,12 @@ def adamw(
         decay_style: "optax" subtracts `learning_rate * weight_decay * w`; "graphcore" subtracts
             `weight_decay * w`.
         mask: Which weights decay, as for `optax.adamw`.
+
+    Example:
+        >>> optimizer, weight = ipujax.optim.adamw(0.5, weight_decay=0.25, decay_style="graphcore"), jnp.array(1.0)
+        >>> update, state = optimizer.update(jnp.array(3.0), optimizer.init(weight), weight)
+        >>> round(float(update), 4)
+        -0.75
     """
     one_of("eps_style", eps_style, ("optax", "keras"))
     one_of("decay_style", decay_style, ("optax", "graphcore"))

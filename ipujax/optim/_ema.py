@@ -45,6 +45,12 @@ def ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformation:
 
     Args:
         decay: A number from 0 to 1, or a schedule over the updates averaged so far.
+
+    Example:
+        >>> optimizer, weight = optax.chain(optax.sgd(1.0), ipujax.optim.ema(0.75)), jnp.array(1.0)
+        >>> update, state = optimizer.update(jnp.array(1.0), optimizer.init(weight), weight)
+        >>> float(optax.tree.get(state, "average"))
+        0.75
     """
     check_decay(decay)
 

@@ -56,6 +56,12 @@ class DynamicScale:
         growth_interval: See `growth_factor`.
         backoff_factor: Multiplies the scale after a skipped update.
         minimum, maximum: The scale stays between them. The minimum may be below 1.
+
+    Example:
+        >>> precision = ipujax.Precision(compute="float16", loss_scale=ipujax.optim.DynamicScale(initial=2.0**20))
+        >>> logs = ipujax.Trainer(model, loss_fn, optax.sgd(0.01), precision=precision).step(batch)
+        >>> bool(logs["skipped"]), float(logs["loss_scale"]) == 2.0**19
+        (True, True)
     """
 
     initial: float = 2.0**15
@@ -102,6 +108,12 @@ class AutomaticScale:
     Args:
         initial, increase_factor, maximum: Powers of two.
         update_frequency, ratio_threshold, histogram_bin_edge: As above.
+
+    Example:
+        >>> precision = ipujax.Precision(compute="float16", loss_scale=ipujax.optim.AutomaticScale(update_frequency=1))
+        >>> half = ipujax.Trainer(model, loss_fn, optax.sgd(0.01), precision=precision)
+        >>> [float(half.step(batch)["loss_scale"]) for _ in range(3)]
+        [2.0, 4.0, 8.0]
     """
 
     initial: float = 1.0
@@ -199,6 +211,12 @@ def loss_scaled(
         optimizer: It does not run for a skipped update.
         scale: A number, with which a non-finite update is applied, as on the IPU; a `DynamicScale`;
             or an `AutomaticScale`, which watches the gradients that arrive as float16.
+
+    Example:
+        >>> optimizer = ipujax.optim.loss_scaled(optax.sgd(1.0), 1024)
+        >>> update, state = optimizer.update(jnp.float16(512), optimizer.init(jnp.array(0.0)))
+        >>> float(update)
+        -0.5
     """
     rule = as_loss_scale(scale)
     inner = optax.with_extra_args_support(optimizer)

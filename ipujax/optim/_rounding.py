@@ -26,6 +26,11 @@ def stochastic_round(x: jax.Array, dtype: DTypeLike, key: jax.Array) -> jax.Arra
     """Rounds float32 `x` to one of its two neighbours in `dtype`, so that the mean is `x`.
 
     Values that `dtype` holds exactly, and those that overflow it, round as usual.
+
+    Example:
+        >>> rounded = ipujax.optim.stochastic_round(jnp.full(100, 2049.0), jnp.float16, jax.random.key(0))
+        >>> sorted(set(rounded.tolist()))
+        [2048.0, 2050.0]
     """
     if jnp.dtype(dtype) not in HALF_TYPES:
         raise ValueError(f"Stochastic rounding goes to float16 or bfloat16, not {jnp.dtype(dtype)}.")

@@ -23,6 +23,10 @@ def one_f_one_b(mapping: Sequence[int], micro_batches: int) -> Orders:
         F0 F1 F2 .  .  B0 F3 B1 F4 B2 .  B3 .  B4
         .  F0 F1 .  B0 F2 B1 F3 B2 F4 B3 .  B4 .
         .  .  F0 B0 F1 B1 F2 B2 F3 B3 F4 B4 .  .
+
+    Example:
+        >>> [task.kind for task in ipujax.schedules.one_f_one_b([0, 1], 3)[0]]
+        ['F', 'F', 'B', 'F', 'B', 'B']
     """
     stages, used = len(mapping), list(dict.fromkeys(mapping))
     devices = len(used)
@@ -42,6 +46,10 @@ def zero_bubble(mapping: Sequence[int], micro_batches: int) -> Orders:
         F0 F1 F2 .  .  B0 W0 F3 B1 W1 F4 B2 W2 B3 W3 B4 W4
         .  F0 F1 .  B0 F2 B1 W0 F3 B2 W1 F4 B3 W2 B4 W3 W4
         .  .  F0 B0 F1 B1 F2 B2 W0 F3 B3 W1 F4 B4 W2 W3 W4
+
+    Example:
+        >>> [task.kind for task in ipujax.schedules.zero_bubble([0, 1], 2)[1]]
+        ['F', 'B', 'F', 'B', 'W', 'W']
     """
     stages, used = len(mapping), list(dict.fromkeys(mapping))
     devices = len(used)
@@ -61,6 +69,10 @@ def dualpipe_v(mapping: Sequence[int], micro_batches: int) -> Orders:
 
         F0 F1 F2 f0 b0 w0 f1 F3 b1 w1 f2 B0 W0 b2 w2 f3 B1 W1 b3 w3 B2 W2 .  B3 W3
         .  F0 f0 F1 f1 F2 b0 w0 f2 B0 W0 F3 b1 w1 f3 B1 W1 b2 w2 B2 W2 b3 B3 w3 W3
+
+    Example:
+        >>> [task.stage for task in ipujax.schedules.dualpipe_v([0, 1, 1, 0], 4)[0][:4]]
+        [0, 0, 0, 3]
     """
     devices = -(-len(mapping) // 2)
     ranks = [_dualpipe_v(rank, devices, max(micro_batches, 2 * devices)) for rank in range(devices)]

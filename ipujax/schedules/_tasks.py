@@ -33,6 +33,10 @@ class Task(NamedTuple):
     Attributes:
         kind: "F" is the forward pass and "B" the backward pass. In a schedule with "W" tasks, "B" computes only
             what the stage before needs, and "W" the weights' gradients.
+
+    Example:
+        >>> print(ipujax.schedules.Task("B", stage=1, micro_batch=0))
+        the B task of stage 1 for micro-batch 0
     """
 
     kind: str

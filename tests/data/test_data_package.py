@@ -1,13 +1,9 @@
-import doctest
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import ipujax.data
-from ipujax.data import _batches, _vocabulary
 
 FOLDER = Path(ipujax.data.__file__).parent
 
@@ -25,13 +21,6 @@ assert not {{"ipujax", "pooch"}} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
 """
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-@pytest.mark.parametrize("module", [_batches, _vocabulary])
-def test_docstring_examples(module):
-    result = doctest.testmod(module)
-    assert result.attempted
-    assert not result.failed
 
 
 def test_the_manual_runs(tmp_path, monkeypatch, server):

@@ -4,7 +4,7 @@ import ast
 import re
 
 import pytest
-from zoo import ROOT
+from zoo import PUBLIC_MODULES, ROOT
 
 import ipujax
 
@@ -58,9 +58,7 @@ def test_links_lead_somewhere():
 
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/api.md").read_text()
-    modules = (ipujax, ipujax.optim, ipujax.nn, ipujax.models, ipujax.data, ipujax.callbacks, ipujax.schedules)
-    modules += (ipujax.metrics,)
-    names = [name for module in modules for name in module.__all__] + dir(ipujax.Trainer)
+    names = [name for module in PUBLIC_MODULES for name in module.__all__] + dir(ipujax.Trainer)
     assert [name for name in names if name[0] != "_" and not re.search(rf"[`.]{name}\b", reference)] == []
 
 
