@@ -194,3 +194,25 @@ def test_the_program_does_not_grow_with_the_micro_batches_and_moves_data_by_pper
     few, many = text(8), text(256)
     assert many.count("\n") == pytest.approx(few.count("\n"), rel=0.05)
     assert "collective-permute" in few
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_a_dropped_trainer_frees_its_programs(executor):
+    """Each takes memory maps, and a process that has run out of those crashes in the compiler."""
+
+    def programs_left_after_a_trainer(rate):
+        trainer = Trainer(chain(2), mse, optax.sgd(rate), micro_batches=2, layout=Layout(executor=executor))
+        trainer.step(pairs(4))
+        trainer.evaluate(pairs(4))
+        del trainer
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    before = programs_left_after_a_trainer(0.1)
+    assert programs_left_after_a_trainer(0.2) <= before
+
+
+def test_lock_step_counts_a_leaf_of_the_batch_that_the_loss_never_reads():
+    trainer = Trainer(chain(1), lambda model, batch: mse(model, batch[:2]), optax.sgd(0.1))
+    without, with_one = (trainer.plan((*pairs(4), np.zeros((4, n), "f4"))).peak_bytes for n in (0, 1000))
+    assert with_one - without == 4 * 1000 * 4

@@ -70,7 +70,7 @@ class Program:
         flag = self._columns.home(self.device, jax.ShapeDtypeStruct((), bool))
         shardings = [home.sharding for home in self.results], flag.sharding
         shapes = [home.stored for home in self.arguments]
-        jit = jax.jit(program, donate_argnums=0, out_shardings=shardings, keep_unused=True)
+        jit = jax.jit(program, donate_argnums=0, out_shardings=shardings)
         return jit.lower(shapes[: self.donated], shapes[self.donated :])
 
     def compile(self, lowered: Lowered) -> None:

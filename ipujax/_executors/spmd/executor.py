@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from math import prod
 
 import chex
 import jax
@@ -112,7 +113,7 @@ class SpmdExecutor:
         sizes = self.compiled(updates).memory_analysis()
         assert sizes is not None
         passed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        passed += constant_bytes(self.program.phases.values())
+        passed += constant_bytes(self.program.phases.values()) + self._unread_bytes(updates)
         peak, offloaded = passed + sizes.temp_size_in_bytes, bytes_in(self.storage.stored, offloaded=True)
         # XLA's CPU backend counts host arrays among the ordinary arguments.
         on_device = peak if sizes.host_argument_size_in_bytes else peak - offloaded
@@ -139,15 +140,36 @@ class SpmdExecutor:
         return self._updates[updates]
 
     def trace_update(self, updates: int = 1) -> Traced:
-        state, armed = self._state_shapes(), jax.ShapeDtypeStruct((), bool, sharding=self._whole)
-        arguments = state._replace(frozen=[]), state.frozen, self.batch_shapes(updates), armed
+        arguments = self._arguments(updates)
         outputs = (jax.tree.map(lambda home: home.sharding, self._changing), self._whole)
         function = self._update if updates == 1 else self._several_updates
-        jit = partial(jax.jit, function, out_shardings=outputs, keep_unused=True)
+        jit = partial(jax.jit, function, out_shardings=outputs)
         traced = jit(donate_argnums=0).trace(*arguments)
         if calls_host(traced.jaxpr):  # if the callback raised, donated weights would be gone
             self._donates, traced = False, jit().trace(*arguments)
         return traced
+
+    def _arguments(self, updates: int) -> tuple[chex.ArrayTree, ...]:
+        """The shapes that the main program takes."""
+        state = self._state_shapes()
+        if not self.program.traced.training:
+            return state, self.batch_shapes(), self._scalar(jnp.int32)
+        return state._replace(frozen=[]), state.frozen, self.batch_shapes(updates), self._scalar(bool)
+
+    def _unread_bytes(self, updates: int) -> int:
+        """Arguments that the program never reads are on the device, but not in the compiler's figures.
+
+        `keep_unused=True` would put them there, but JAX 0.12 never frees a program that was compiled with it.
+        """
+
+        def if_unread(leaf: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding | None) -> int:
+            return prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize if sharding is None else 0
+
+        shardings, _ = self.compiled(updates).input_shardings
+        return sum(jax.tree.leaves(jax.tree.map(if_unread, self._arguments(updates), shardings)))
+
+    def _scalar(self, dtype: type) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((), dtype, sharding=self._whole)
 
     def _compile(self, traced: Traced) -> Compiled:
         return traced.lower().compile(compiler_options(self.program, self.devices))
@@ -158,7 +180,7 @@ class SpmdExecutor:
     @cached_property
     def _flags(self) -> Arrays:
         """False and True on the mesh, so that `armed` is not sent anew with every update."""
-        home = Home((), jax.ShapeDtypeStruct((), bool, sharding=self._whole), offloaded=False)
+        home = Home((), self._scalar(bool), offloaded=False)
         return [home.fill(np.array(flag)).stored for flag in (False, True)]
 
     @cached_property
@@ -176,9 +198,8 @@ class SpmdExecutor:
             results = self.pipeline(self.mesh, state, batch, jnp.float32(1)).results
             return results, self.program.skip_clocks(state.variables, used)
 
-        used = jax.ShapeDtypeStruct((), jnp.int32, sharding=self._whole)
-        jit = jax.jit(forward, out_shardings=self._whole, keep_unused=True)
-        return self._compile(jit.trace(self._state_shapes(), self.batch_shapes(), used))
+        jit = jax.jit(forward, out_shardings=self._whole)
+        return self._compile(jit.trace(self._state_shapes(), self.batch_shapes(), self._scalar(jnp.int32)))
 
     def _several_updates(
         self, stored: State, frozen: Arrays, batches: Arrays, armed: jax.Array
