@@ -1,5 +1,7 @@
 """The plain loop that every layout must equal. It uses Flax and Optax, and nothing of the engine."""
 
+from contextlib import contextmanager
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,13 @@ import optax
 from flax import nnx
 
 from ipujax import Weighted
+
+
+@contextmanager
+def promoting():
+    """JAX's usual rules, which conftest.py turns off."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def micro_batches_of(batch, count):
@@ -49,6 +58,7 @@ class PlainLoop:
         self.params, self.state = self._compiled_apply(grads, self.state, self.params, loss)
         return loss
 
+    @promoting()
     def _apply(self, grads, state, params, loss):
         updates, state = self.optimizer.update(grads, state, params, value=loss)
         return optax.apply_updates(params, updates), state

@@ -154,4 +154,6 @@ def _figure(name: str, value: Any, rows: int) -> jax.Array | Weighted | NoMean:
 
 
 def _at_least(value: ArrayLike, dtype: DTypeLike) -> jax.Array:
-    return jnp.asarray(value, jax.dtypes.canonicalize_dtype(jnp.promote_types(jnp.result_type(value), dtype)))
+    with jax.numpy_dtype_promotion("standard"):
+        wide = jnp.promote_types(jnp.result_type(value), dtype)
+    return jnp.asarray(value, jax.dtypes.canonicalize_dtype(wide))

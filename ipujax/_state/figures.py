@@ -47,7 +47,7 @@ class Report(NamedTuple):
 
 def nonzero(count: Array) -> Array:
     """A divisor that makes the mean of nothing 0."""
-    return count + (count == 0)
+    return count + (count == 0).astype(count.dtype)
 
 
 def summarise(results: Results) -> Report:

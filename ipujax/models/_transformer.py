@@ -49,7 +49,7 @@ class Transformer(nnx.Module):
         length = ids.shape[1]
         if length > len(self.positions[...]):
             raise ValueError(f"Rows of {length} tokens are longer than max_length={len(self.positions[...])}.")
-        x = self.embed(ids) + self.positions[...][:length]
+        x = self.embed(ids) + self.positions[...][None, :length]
         causal = jnp.tril(jnp.ones((1, 1, length, length), bool))
         for block in self.blocks:
             x = block(x, causal)

@@ -58,9 +58,10 @@ def adamw(
     def update(
         updates: optax.Updates, state: optax.ScaleByAdamState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, optax.OptState]:
-        correction = 1 - second ** optax.safe_increment(state.count)
+        correction = 1 - second ** jnp.asarray(optax.safe_increment(state.count), second.dtype)
         effective = eps / jnp.sqrt(correction) if eps_style == "keras" else eps
-        return optax.scale_by_adam(first, second, effective).update(widen(updates), state)
+        with jax.numpy_dtype_promotion("standard"):  # Optax raises the betas to an integer power
+            return optax.scale_by_adam(first, second, effective).update(widen(updates), state)
 
     adam = optax.GradientTransformation(init, update)
     rate = optax.scale_by_learning_rate(learning_rate)

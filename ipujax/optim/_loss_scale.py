@@ -92,7 +92,7 @@ class DynamicScale:
         return state._replace(
             loss_scale=jnp.clip(state.loss_scale * factor, self.minimum, self.maximum).astype(jnp.float32),
             since_change=jnp.where(finite & ~grow, state.since_change + 1, 0),
-            skipped_updates=state.skipped_updates + ~finite,
+            skipped_updates=jnp.where(finite, state.skipped_updates, state.skipped_updates + 1),
         )
 
 

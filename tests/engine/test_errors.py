@@ -197,6 +197,7 @@ def test_ctrl_c_between_dispatch_and_keeping_the_result_loses_nothing(monkeypatc
     assert_same(trainer.model, twin.model)
 
 
+@pytest.mark.thorough
 def test_configure_works_after_import_and_again_and_keeps_other_flags():
     script = """
 import os, signal, jax
@@ -221,11 +222,13 @@ except RuntimeError as error:
     assert "Wanted 5 devices, but JAX has already started with 4. Call ipujax.configure(ipus=5)" in message
 
 
+@pytest.mark.thorough
 def test_configure_keeps_a_larger_count_from_xla_flags():
     script = "import ipujax, jax; ipujax.configure(ipus=2); print(jax.device_count())"
     assert run_python("-c", script, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=6"}) == "6\n"
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux's list of threads")
 @pytest.mark.parametrize(("cores", "spare", "threads"), [(2, False, 2), (1, True, 3), (2, True, 3), (5, True, 5)])
 def test_a_spare_thread_is_really_started_or_refused(cores, spare, threads):

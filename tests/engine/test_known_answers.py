@@ -17,7 +17,7 @@ from ipujax import Layout, Trainer, Weighted, stage
 def test_tokens_count_equally_whatever_micro_batch_they_are_in(reduction, replicas, count):
     def loss_fn(model, batch):
         y, mask = batch
-        return Weighted(((model["w"] - y) ** 2 / 2 * mask).sum(), mask.sum())
+        return Weighted(jnp.where(mask, (model["w"] - y) ** 2 / 2, 0).sum(), mask.sum())
 
     y = np.array([[9, 9, 9], [4, 9, 9], [0, 0, 0], [9, 9, 9]], "f4")  # the first and last are fully masked
     y = y if count == 4 else y[1:3]
@@ -111,6 +111,7 @@ def test_a_value_skips_over_a_stage(schedule):
     assert trainer.model == [2 - 13, 3 - 8, 4 - 6]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("count", [1, 2, 3, 5])
 def test_1f1b_with_fewer_micro_batches_than_stages(count):
     batch = pairs(2 * count)
@@ -136,6 +137,7 @@ def test_1f1b_stashes_four_micro_batches_where_gpipe_stashes_sixteen():
     assert grown == pytest.approx(13 * one, rel=0.1)
 
 
+@pytest.mark.thorough
 def test_two_thousand_steps_without_reading_a_result():
     script = """
 import ipujax, optax, zoo

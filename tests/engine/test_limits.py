@@ -35,6 +35,7 @@ for call in sys.argv[1:]:
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of pages")
 def test_each_is_refused_without_taking_memory():
     lines = run_python("-c", SCRIPT, *CALLS, timeout=120).splitlines()

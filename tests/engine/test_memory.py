@@ -55,6 +55,7 @@ def test_lstm_split_at_full_size():
     assert none <= 1.25 * jax.jit(by_hand).lower(params, shapes).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("reverse", "mapping"), [(False, [0, 0]), (True, [0, 1])])
 def test_a_checkpointed_scan_reads_its_segments_from_the_batch(reverse, mapping):
     def loss_fn(model, batch, scan=ipujax.scan, **options):
@@ -88,12 +89,14 @@ class Deep(nnx.Module):
         return x
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("schedule", ["grouped", "gpipe"])
 def test_checkpoint_marks_lower_a_deep_stages_temporaries(schedule):
     plain, marked = (plan(lambda m=m: Deep(m), 8192, 256, count=2, schedule=schedule) for m in (False, True))
     assert marked.memory.temporary_bytes < 0.7 * plain.memory.temporary_bytes
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rows", [512, 8192])
 def test_rewriting_matmuls_for_speed_costs_little_memory(rows, monkeypatch):
     rewritten = plan(lambda: Deep(False), rows, 256, count=2).memory.temporary_bytes
@@ -101,6 +104,7 @@ def test_rewriting_matmuls_for_speed_costs_little_memory(rows, monkeypatch):
     assert rewritten <= 1.1 * plan(lambda: Deep(False), rows, 256, count=2).memory.temporary_bytes
 
 
+@pytest.mark.thorough
 def test_a_stage_with_checkpoints_is_not_recomputed_a_second_time():
     def backward_flops(make_model, **layout):
         return plan(make_model, 8, 256, schedule="gpipe", **layout).stages[0].backward_flops
@@ -112,6 +116,7 @@ def test_a_stage_with_checkpoints_is_not_recomputed_a_second_time():
         assert backward_flops(make_model, recompute=True) == backward_flops(make_model)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mapping", [[0, 1], [0, 0]])
 def test_recompute_stashes_only_stage_inputs(mapping):
     options = {"schedule": "sequential" if mapping == [0, 0] else "gpipe", "device_mapping": mapping}
@@ -120,6 +125,7 @@ def test_recompute_stashes_only_stage_inputs(mapping):
     assert rebuilt.memory.per_stage[0]["stash"] == 0  # its input is the batch
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_only_gpipe_stashes_more_for_more_micro_batches(schedule):
     few, many = (plan(lambda: chain(3, 64), 256 * n, 64, count=n, schedule=schedule).memory for n in (8, 64))
@@ -138,6 +144,7 @@ def test_accumulation_costs_one_accumulator_and_only_during_a_step():
     assert between_steps == pytest.approx(3 * 4e6, rel=0.01)  # weights and two moments
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("stages", "share"),
     [
@@ -159,6 +166,7 @@ def bytes_on(device, kind):
     return sum(np.prod(array.sharding.shard_shape(array.shape), dtype=int) * array.dtype.itemsize for array in arrays)
 
 
+@pytest.mark.promotes
 def test_sharding_and_offload_change_the_bytes_held_and_not_the_results():
     params = {"matrix": jnp.arange(64.0).reshape(8, 8) / 64, "vector": jnp.ones(7)}
     batch, device = pairs(4, 8)[0], jax.devices()[3]

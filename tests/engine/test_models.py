@@ -98,6 +98,7 @@ def test_frozen_early_stages_have_no_backward_pass():
     assert [summary.backward_flops > 0 for summary in trainer.plan(pairs(4)).stages] == [False, False, True]
 
 
+@pytest.mark.promotes
 def test_trainable_filters_a_pytree_by_path():
     params = {"body": jnp.ones(2), "head": jnp.ones(2), "name": "net"}
     trainer = Trainer(
@@ -111,6 +112,7 @@ def test_trainable_filters_a_pytree_by_path():
     }
 
 
+@pytest.mark.thorough
 def test_a_model_called_twice_with_shared_batch_norm_and_dropout():
     class Shared(nnx.Module):
         def __init__(self):
@@ -125,6 +127,7 @@ def test_a_model_called_twice_with_shared_batch_norm_and_dropout():
     check(Shared(), lambda m, b: ((m(b[0]) - m(2 * b[1])) ** 2).mean(), pairs(16), Layout(recompute=True))
 
 
+@pytest.mark.thorough
 def test_stock_recurrent_attention_and_scanned_layers():
     class Stock(nnx.Module):
         def __init__(self):
@@ -191,6 +194,7 @@ def test_weights_prepared_early_do_not_become_messages():
     assert check(chain(2), loss_fn, pairs(4)).plan(pairs(4)).stages[0].sent_bytes == 2 * 4 * 4
 
 
+@pytest.mark.thorough
 def test_weights_that_no_axis_of_divides_and_that_share_buffers():
     model = Chain([4, 150, 130], [130, 7, 131, 5], [5, 1, 4])
     optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.adafactor(0.01, min_dim_size_to_factor=2))
@@ -336,6 +340,7 @@ print("same")
 """
 
 
+@pytest.mark.thorough
 def test_a_maximum_after_a_norm_sends_its_gradient_to_the_right_element():
     """In a process of its own, since the fault needs the optimizations that these tests turn off."""
     assert run_python("-c", MAXIMUM_AFTER_A_NORM, env=STOCK_COMPILER) == "same\n"

@@ -26,6 +26,7 @@ def slow(*values, **options):
     return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("optimizer", "moves_arrays"),
     [
@@ -68,6 +69,7 @@ def test_a_decomposition_in_a_rare_branch_stays_in_a_branch_on_its_own_device():
     assert not any("syevd" in text.partition("ENTRY")[2] for _, text in texts)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("reduction", ["running_mean", "mean", "sum"])
 def test_an_embedding_with_repeated_ids_and_a_tied_output(reduction):
     def loss_fn(table, ids):
@@ -162,6 +164,7 @@ def test_ctrl_c_in_mid_update_lets_that_update_finish():
     assert_close((nnx.state(trainer.model), trainer.updates), (nnx.state(loop.model), 1))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("first", "second"), [EXECUTORS, EXECUTORS[::-1]])
 def test_a_run_saved_under_one_executor_goes_on_under_the_other(tmp_path, first, second):
     whole, resumed = (make_trainer(layout=Layout(split=3, executor=name)) for name in (first, second))
@@ -187,6 +190,7 @@ def test_auto_goes_by_the_size_of_the_tasks():
     assert (chosen(FEW), chosen(MANY), chosen(MANY, device_mapping=[0, 0])) == ("spmd", "mpmd", "spmd")
 
 
+@pytest.mark.thorough
 @pytest.mark.real_auto
 @pytest.mark.parametrize(("first", "later", "name"), [(FEW, MANY, "spmd"), (MANY, FEW, "mpmd")], ids=["few", "many"])
 def test_auto_is_settled_by_the_first_update_also_for_a_resumed_run(tmp_path, first, later, name):

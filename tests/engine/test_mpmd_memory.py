@@ -70,6 +70,7 @@ def measured_peaks(trainer, batch, monkeypatch):
     return peaks
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("layout", "rows"),
     [
@@ -92,6 +93,7 @@ def test_device_peaks_agree_with_the_live_buffers_of_a_running_update(layout, ro
     assert memory.peak_bytes == max(memory.device_peaks)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_from_8_to_64_micro_batches_only_gpipe_needs_more(schedule):
     def peaks(count):

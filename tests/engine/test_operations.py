@@ -83,6 +83,7 @@ MIDDLES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", MIDDLES)
 @pytest.mark.parametrize(
     "layout",
@@ -96,6 +97,7 @@ def test_the_gradient_is_jaxs(name, layout):
     assert_gradients_of_jax(around(MIDDLES[name]), **layout)
 
 
+@pytest.mark.promotes
 @both_executors
 def test_a_custom_rule_on_a_weight_sees_the_gradient_of_all_stages(executor):
     def loss_fn(params, x):
@@ -118,6 +120,7 @@ def test_picking_the_labels_of_one_row(executor):
     assert_gradients_of_jax(loss_fn, (pairs(2)[0], np.int32([1, 3])), split=2, executor=executor)
 
 
+@pytest.mark.promotes
 @both_executors
 def test_the_running_mean_of_float64_gradients_is_exact(executor):
     with jax.enable_x64():
@@ -127,6 +130,7 @@ def test_the_running_mean_of_float64_gradients_is_exact(executor):
         assert_close(trainer.gradients(x), dict.fromkeys("ab", x.mean(0)), rtol=1e-14, atol=0)
 
 
+@pytest.mark.promotes
 @both_executors
 def test_sharpness_aware_minimisation(executor):
     optimizer = optax.contrib.sam(optax.sgd(0.1), optax.chain(optax.contrib.normalize(), optax.sgd(0.01)))
@@ -214,6 +218,7 @@ def test_what_cannot_run_is_named(middle, message):
         Trainer(PARAMS, around(middle), SGD, micro_batches=2, layout=layout).step(pairs(4))
 
 
+@pytest.mark.promotes
 def test_references_that_outlive_a_call_are_refused():
     outer = jax.new_ref(jnp.ones(4))
     with pytest.raises(ValueError, match=r"closes over a jax\.Ref"):
@@ -224,6 +229,7 @@ def test_references_that_outlive_a_call_are_refused():
     assert Trainer(nnx.with_vars(model, ref=False)).predict(np.ones((1, 1), "f4")) == 1
 
 
+@pytest.mark.thorough
 @both_executors
 def test_a_decoding_loop_gives_the_same_under_marks_and_split(executor):
     def model(params, x):

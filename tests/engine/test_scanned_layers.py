@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from oracle import PlainLoop, assert_close, assert_same, micro_batches_of
+from oracle import PlainLoop, assert_close, assert_same, micro_batches_of, promoting
 from safetensors.numpy import load_file
 from zoo import EXECUTORS, Block, Scanned, executor_of, mse, pairs
 
@@ -37,7 +37,8 @@ def layers_by_stage(trainer, batch):
 def descends_like_grad(params, loss_fn, layout):
     trainer = Trainer(params, loss_fn, LAMB, micro_batches=2, layout=layout)
     each = [jax.jit(jax.grad(loss_fn))(params, micro) for micro in micro_batches_of(pairs(6), 2)]
-    updates, _ = jax.jit(LAMB.update)(jax.tree.map(lambda a, b: (a + b) / 2, *each), LAMB.init(params), params)
+    with promoting():
+        updates, _ = jax.jit(LAMB.update)(jax.tree.map(lambda a, b: (a + b) / 2, *each), LAMB.init(params), params)
     trainer.step(pairs(6))
     assert_close(trainer.model, optax.apply_updates(params, updates))
     return trainer
@@ -47,6 +48,7 @@ def stacked(*shape, seed=0):
     return np.random.default_rng(seed).normal(0, 0.5, shape).astype("f4")
 
 
+@pytest.mark.thorough
 @both_executors
 @pytest.mark.parametrize(
     ("options", "layout"),
@@ -63,6 +65,7 @@ def test_nnx_scan(options, layout, executor):
     assert_close(trainer.predict(pairs(5)[0]), expected(pairs(5)[0]), atol=1e-5)
 
 
+@pytest.mark.thorough
 @both_executors
 def test_frozen_layers_and_a_factored_optimizer(executor):
     optimizer = optax.adafactor(0.01, min_dim_size_to_factor=2)
@@ -70,6 +73,7 @@ def test_frozen_layers_and_a_factored_optimizer(executor):
     train_both(Scanned(4), Layout(split=("blocks/3",), executor=executor), optimizer, trainable=trainable)
 
 
+@pytest.mark.promotes
 @both_executors
 @pytest.mark.parametrize("reverse", [False, True])
 def test_lax_scan_with_outputs_a_shared_weight_and_a_penalty(reverse, executor):
@@ -125,6 +129,7 @@ def test_slices_under_marks(scans, executor):
     assert layers_by_stage(trainer, pairs(6)) == [["layers[0:1]"], ["layers[1:4]"]]
 
 
+@pytest.mark.thorough
 def test_files_and_other_layouts_see_whole_arrays(tmp_path):
     def make(**layout):
         return Trainer(lambda: Scanned(4, dropout=0.2), mse, LAMB, micro_batches=2, ema=0.5, layout=Layout(**layout))
@@ -179,6 +184,7 @@ def test_a_layer_that_is_not_there(split, message):
         Trainer(Scanned(4), mse, LAMB, layout=Layout(split=split)).plan(pairs(2))
 
 
+@pytest.mark.promotes
 def test_a_recurrent_layer_with_a_row_for_each_step_is_not_cut():
     def loss_fn(params, batch):
         x, _ = jax.lax.scan(lambda x, row: (jnp.tanh(x @ params["same"] + row), None), batch[0], params["table"])
@@ -189,6 +195,7 @@ def test_a_recurrent_layer_with_a_row_for_each_step_is_not_cut():
     assert list(map(set, layers_by_stage(trainer, pairs(2)))) == [{"same", "table"}, {"last"}]
 
 
+@pytest.mark.promotes
 def test_a_stack_that_passes_through_a_function_first():
     def loss_fn(params, batch):
         stacks = params["layers"], jax.nn.softplus(params["gates"])

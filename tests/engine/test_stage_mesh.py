@@ -42,6 +42,7 @@ def two_blocks(**options):
     return nnx.Sequential(Block(rngs, **options), Block(rngs, **options))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "schedule",
     [name if name in ("1f1b", "zero_bubble") else pytest.param(name, marks=pytest.mark.slow) for name in SCHEDULES],
@@ -103,6 +104,7 @@ class Fused(nnx.Module):
         return jax.nn.softmax(q @ k.T) @ v + jnp.sort(q) * best.sum(-1, keepdims=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_fused_projection_does_not_hang(replicas):
     model = nnx.Sequential(Fused(nnx.Rngs(0)), Fused(nnx.Rngs(1)))
@@ -138,6 +140,7 @@ def test_annotations_constraints_and_an_ambient_mesh_work_under_every_layout(lay
     assert_close(trainer.model, loop.model)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_fit_inside_a_mesh_of_explicit_axes(executor, tmp_path):
     loop = PlainLoop(two_blocks(dropout=0.2), mse, OPTIMIZER, 2)
@@ -239,6 +242,7 @@ def test_two_ways_need_at_most_65_percent_of_a_heavy_stage(axis):
     assert split.peak_bytes <= 0.65 * whole.peak_bytes
 
 
+@pytest.mark.thorough
 def test_autoplan_takes_a_stage_mesh_only_when_nothing_else_fits():
     trainer, batch = heavy("tensor"), pairs(4, 1024)
     alone = trainer.plan(batch).peak_bytes
@@ -269,6 +273,7 @@ def test_bad_stage_meshes(layout, message):
         heavy(**layout)
 
 
+@pytest.mark.thorough
 def test_traps_and_a_loss_scale():
     precision = ipujax.Precision(compute="bfloat16", loss_scale=4.0, traps=("invalid",))
     layout = Layout(split=2, stage_mesh=TWO_WAYS)

@@ -118,7 +118,14 @@ def draw_mapping(random, stages, devices):
     }[shape]
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 27))])
+SEEDS = [
+    0,
+    1,
+    *(pytest.param(seed, marks=pytest.mark.thorough if seed < 6 else pytest.mark.slow) for seed in range(2, 27)),
+]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_layout_equals_the_plain_loop(seed):
     random = np.random.default_rng(seed)
     replicas, stages = int(random.choice([1, 1, 2, 3])), int(random.integers(1, 6))

@@ -78,6 +78,7 @@ def transposed_pullback(lstm, x):
     return jax.linear_transpose(pullback, y)((x,))[0]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "use",
     [
@@ -150,6 +151,7 @@ def test_a_plan_counts_the_workspace():
     assert (512 + 256) * 1024 * 4 < temporaries() < 1.1 * (512 + 256) * 1024 * 4
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("variable", "value", "reason"),
     [

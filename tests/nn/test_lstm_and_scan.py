@@ -111,13 +111,14 @@ def test_keras_defaults():
     assert_close(lstm(x), flax_lstm(lstm, x, (jnp.zeros((2, 32)),) * 2)[1])
 
 
+@pytest.mark.thorough
 def test_dropout_has_one_mask_for_all_steps_and_none_in_eval_mode():
     lstm, x = LSTM(50, 2, dropout=0.5, rngs=nnx.Rngs(0)), jnp.ones((4, 3, 50))
     kept = nnx.grad(lambda x, lstm: lstm(x).sum())(x, twin := nnx.clone(lstm)) != 0
     assert (kept == kept[:, :1]).all()
     assert 0.35 < kept.mean() < 0.65
     twin.eval()
-    assert_close(lstm(x), twin(2 * x * kept))
+    assert_close(lstm(x), twin(2 * x * kept.astype(x.dtype)))
 
 
 @pytest.mark.parametrize(
@@ -147,7 +148,7 @@ def test_scan_equals_lax_scan(length, checkpoints, reverse):
             carry, ys = scan(
                 lambda c, x: (jnp.sin(w * c + x["a"]), (c, x["n"])), 0.5, xs | {"a": a}, reverse=reverse, **options
             )
-            return carry + (ys[0] * ys[1]).sum(), (carry, ys)
+            return carry + (ys[0] * ys[1].astype(float)).sum(), (carry, ys)
 
         return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(0.7, xs["a"])
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from oracle import assert_close, assert_same
+from oracle import assert_close, assert_same, promoting
 
 from ipujax import optim
 
@@ -17,7 +17,8 @@ def run(optimizer, grads, params=PARAMS):
     @jax.jit
     def step(params, state, grad):
         updates, state = optimizer.update(grad, state, params)
-        return optax.apply_updates(params, updates), state
+        with promoting():
+            return optax.apply_updates(params, updates), state
 
     state, states = optimizer.init(params), []
     for grad in grads:
@@ -35,10 +36,13 @@ def test_adamw_follows_its_formulas(eps_style, decay_style):
         m, v, c1, c2 = 0.8 * m + 0.2 * g, 0.9 * v + 0.1 * g * g, 1 - 0.8**t, 1 - 0.9**t
         step = m / c1 / (np.sqrt(v / c2) + 0.1) if eps_style == "optax" else np.sqrt(c2) / c1 * m / (np.sqrt(v) + 0.1)
         w = w - rate * step - 0.05 * w * (rate if decay_style == "optax" else 1)
-    optimizer = optim.adamw(lambda k: 0.1 / (k + 1), 0.8, 0.9, 0.1, 0.05, eps_style=eps_style, decay_style=decay_style)
+    optimizer = optim.adamw(
+        lambda k: 0.1 / (k.astype(float) + 1), 0.8, 0.9, 0.1, 0.05, eps_style=eps_style, decay_style=decay_style
+    )
     assert_close(run(optimizer, GRADS)[0]["a"], w)
 
 
+@pytest.mark.promotes
 def test_adamw_equals_optax_with_a_mask_and_injected_hyperparameters():
     options = {"learning_rate": 0.1, "weight_decay": 0.3, "mask": {"a": True, "b": False}}
     injected = optax.inject_hyperparams(optim.adamw, static_args="mask")(**options)
@@ -48,7 +52,7 @@ def test_adamw_equals_optax_with_a_mask_and_injected_hyperparameters():
 @pytest.mark.parametrize(("reduction", "factor"), [("sum", 1), ("mean", 1 / 3), ("running_mean", 1 / 3)])
 def test_accumulate_runs_the_optimizer_once_per_update(reduction, factor):
     inner = optax.chain(
-        optax.add_decayed_weights(0.1), optax.sgd(lambda k: 0.1 * (k + 1), momentum=0.5), optim.ema(0.5)
+        optax.add_decayed_weights(0.1), optax.sgd(lambda k: 0.1 * (k.astype(float) + 1), momentum=0.5), optim.ema(0.5)
     )
     totals = [jax.tree.map(lambda *g: sum(g) * factor, *GRADS[i : i + 3]) for i in (0, 3)]
     params, states = run(optim.accumulate(inner, 3, reduction), GRADS)
@@ -63,7 +67,7 @@ def test_accumulate_sums_float16_in_float32():
 
 
 def test_ema_follows_the_updated_weights_and_its_schedule():
-    _, states = run(optax.chain(optax.sgd(1.0), optim.ema(lambda k: 0.5 / (k + 1))), [1.0, 1.0], 0.0)
+    _, states = run(optax.chain(optax.sgd(1.0), optim.ema(lambda k: 0.5 / (k.astype(float) + 1))), [1.0, 1.0], 0.0)
     assert [optax.tree.get(state, "average") for state in states] == [-0.5, 0.25 * -0.5 + 0.75 * -2]
 
 
@@ -112,7 +116,7 @@ def test_stochastic_rounding_picks_a_neighbour_without_bias(dtype, low, gap):
     assert set(rounded) == {low, low + gap}
     assert (rounded > low).mean() == pytest.approx(0.25, abs=0.01)
     exact = jnp.array([0, 1.5, -np.inf, np.inf])
-    assert (optim.stochastic_round(exact, dtype, jax.random.key(0)) == exact).all()
+    assert (optim.stochastic_round(exact, dtype, jax.random.key(0)).astype("f4") == exact).all()
 
 
 @pytest.mark.parametrize(

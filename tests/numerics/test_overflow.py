@@ -19,6 +19,7 @@ def half(x):
     return x.astype(jnp.float16)
 
 
+@pytest.mark.promotes
 @modes
 def test_every_kind_of_operation_and_no_deliberate_infinity(overflow):
     def results(model, x):

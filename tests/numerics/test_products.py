@@ -44,6 +44,7 @@ class Stock(nnx.Module):
         return self.head(jax.checkpoint(jax.jit(lambda x: jnp.tanh(x @ kernel)))(x))
 
 
+@pytest.mark.promotes
 @pytest.mark.parametrize(("compute", "epsilon"), [("float16", 2**-11), ("bfloat16", 2**-8)])
 def test_every_product_of_a_stock_model_is_narrow(compute, epsilon):
     batch, layout = pairs(8, 12, out=4), Layout(split=["rnn"])
@@ -108,6 +109,7 @@ CONVOLUTIONS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 @pytest.mark.parametrize(
     ("half", "kernels"), [(False, "1"), (False, "0"), pytest.param(True, "1", marks=pytest.mark.slow)]

@@ -34,6 +34,7 @@ def test_a_dynamic_scale_stays_finite_and_comes_down_again():
     assert trainer.step(column(1e30))["loss_scale"] == scales[-1] / 2
 
 
+@pytest.mark.thorough
 def test_skipped_updates_change_nothing_but_the_scale_and_the_random_stream():
     precision = Precision(loss_scale=DynamicScale(initial=8), traps=("invalid", "overflow"))
     layout = Layout(split=2, replicas=2)
@@ -119,6 +120,7 @@ def add_ten_thousand_times(rounding, **layout):
     return trainer
 
 
+@pytest.mark.thorough
 def test_small_additions_stall_in_float16_unless_rounded_stochastically():
     assert (add_ten_thousand_times(False).model == 0.25).all()
     trainer = add_ten_thousand_times(True, replicas=2)

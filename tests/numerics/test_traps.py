@@ -97,6 +97,7 @@ def test_faults_in_the_optimizer_and_in_a_float16_matmul():
         trainer.step(column(300))
 
 
+@pytest.mark.thorough
 def test_a_trap_inside_an_execution_keeps_the_updates_before_it():
     batches = [pairs(4, seed=seed) for seed in range(4)]
     batches[2][0][3] = np.nan

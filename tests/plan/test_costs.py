@@ -55,6 +55,7 @@ def test_an_embeddings_device_does_not_look_idle():
     assert {"F", "B"} <= set(row)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("schedule", "executor"), [("grouped", "spmd"), ("1f1b", "mpmd")])
 def test_gpt2s_shape_is_cut_no_worse_than_by_hand(schedule, executor):
     model = nnx.eval_shape(lambda: models.Transformer(50_257, 48, features=768, heads=12, layers=6, rngs=nnx.Rngs(0)))
@@ -68,6 +69,7 @@ def test_gpt2s_shape_is_cut_no_worse_than_by_hand(schedule, executor):
     assert found <= by_hand
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("stages", [2, 3, 4])
 def test_a_convolution_keeps_its_norm(stages):
     rngs, layers = nnx.Rngs(0), []

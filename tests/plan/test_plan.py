@@ -143,6 +143,7 @@ def test_a_layout_over_budget_is_refused_with_the_stage_the_bytes_and_a_remedy(m
     assert trainer.updates == 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_the_budget_holds_the_compiled_total_and_its_remedy_helps(executor):
     batch, layout = pairs(4096, 16), Layout(schedule="gpipe", executor=executor)
@@ -159,6 +160,7 @@ def test_the_budget_holds_the_compiled_total_and_its_remedy_helps(executor):
         smaller.fit([batch] * 8, updates_per_execution=8)
 
 
+@pytest.mark.promotes
 def test_names_stay_plain_text_everywhere(tmp_path):
     name = "<b>$x_$&[red]"
     plan = Trainer({name: jnp.ones(2)}, lambda p, x: (p[name] * x).sum(), SGD).plan(np.ones((1, 2)))
@@ -191,6 +193,7 @@ def test_an_array_that_the_loss_closes_over_is_counted(executor, wrap):
         trainer.step(batch)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("split", [1, 2])
 def test_a_stages_activations_fit_in_what_its_device_holds(executor, split):

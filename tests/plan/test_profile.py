@@ -55,6 +55,7 @@ def events_of(profile, folder, process=1):
     return [event for event in events if event["ph"] == "X" and event["pid"] == process]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_a_stage_that_is_slow_without_a_matmul_is_found(executor):
     weights = [np.ones(shape, "f4") for shape in ((64, 4), (4, 4), (4, 64))]
@@ -136,6 +137,7 @@ def test_a_host_that_waits_for_a_device_is_not_blamed():
     assert drawn == [("host", 0, 1), ("forward", 1, 3), ("host", 7, 8), ("backward", 8, 9)]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_profiling_changes_no_weight_count_or_random_state(executor):
     profiled = make_trainer(layout=Layout(split=2, replicas=2, recompute=True, offload="ema", executor=executor))
@@ -164,6 +166,7 @@ def test_the_chrome_trace_has_every_task_once_and_in_order(executor, tmp_path):
     assert events_of(profile, tmp_path, process=2)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "layout",
     [

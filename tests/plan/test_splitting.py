@@ -25,6 +25,7 @@ def stages_of(model, loss_fn, batch, count=1, **layout):
     return summarise_stages(executor.program, executor.pacing.schedule.mapping)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(12))
 def test_split_n_equals_brute_force(seed):
     random = np.random.default_rng(seed)

@@ -335,6 +335,7 @@ def test_old_and_new_spellings_of_the_rotary_options_agree():
         assert config != parse_config(OPTIONS | old)
 
 
+@pytest.mark.promotes
 def test_rotary_angles_survive_16_bit_compute():
     def turn(model, positions):
         return rotate(model["x"] * np.ones((1, 3, 1, 4), np.float32), positions, (1.0, 0.37))

@@ -75,3 +75,13 @@ def test_imports_run_one_way_and_the_schedules_need_no_jax():
                     assert executor in path.parts or path.match("_executors/__init__.py"), path
                 assert not (own == "schedules" and package == "jax"), path
                 assert package != "ipujax" or part == own or level[part] < level[own], f"{path} imports {module}"
+
+
+def test_the_architecture_lists_exactly_the_modules_of_each_package():
+    sections = re.findall(r"^### (.*?)\n(.*?)(?=^##)", (ROOT / "docs/architecture.md").read_text(), re.M | re.S)
+    folders = {title.strip("`/") if "`" in title else ".": text for title, text in sections if "Outside" not in title}
+    for folder in (path.parent for path in (ROOT / "ipujax").rglob("__init__.py")):
+        text = folders[folder.relative_to(ROOT / "ipujax").as_posix()]
+        first_column = "".join(re.findall(r"^\|[^|]*", text, re.M)) or text
+        modules = {path.name for path in folder.iterdir() if path.suffix in (".py", ".h", ".cc")} - {"__init__.py"}
+        assert set(re.findall(r"`(\w+\.(?:py|h|cc))`", first_column)) == modules, folder

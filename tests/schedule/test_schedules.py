@@ -68,6 +68,7 @@ def play(lock_step, training):
     return done
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.parametrize(("training", "recompute"), [(True, False), (True, True), (False, False)])
 @pytest.mark.parametrize("counts", [[1, 2, 5], pytest.param([3, 8], marks=pytest.mark.slow)], ids=str)
@@ -168,7 +169,7 @@ def test_dualpipe_v_has_the_published_stash_and_less_bubble_than_1f1b(devices):
 
 @pytest.mark.parametrize("function", BUILT_IN.values(), ids=BUILT_IN)
 def test_the_picture_in_a_docstring_is_what_the_function_returns(function):
-    pattern = r"mapping \[([^]]*)\] and (\d+) micro-batches:(.*)"
+    pattern = r"mapping \[([^]]*)\] and (\d+) micro-batches:(.*)Example:"
     listed, count, picture = re.search(pattern, function.__doc__, re.S).groups()
     mapping = [int(device) for device in listed.split(",")]
     for row, order in zip(picture.strip().splitlines(), function(mapping, int(count)), strict=True):

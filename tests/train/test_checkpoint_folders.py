@@ -95,6 +95,7 @@ zoo.scalar_trainer(zoo.just_w).fit([zoo.column(0)], checkpoint_dir=sys.argv[1], 
     assert names(tmp_path) == ["update-00000001"]
 
 
+@pytest.mark.thorough
 def test_a_read_only_folder_is_refused_before_the_first_update(tmp_path):
     script = """
 import os, sys, tempfile, zoo

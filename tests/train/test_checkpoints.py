@@ -280,6 +280,7 @@ def test_saving_replaces_a_checkpoint_but_no_other_files(tmp_path, monkeypatch):
         trainer.save(tmp_path)
 
 
+@pytest.mark.thorough
 def test_a_full_disk_leaves_the_trainer_and_the_old_checkpoint_whole(tmp_path):
     script = """
 import resource, signal, sys, job, oracle

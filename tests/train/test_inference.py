@@ -22,6 +22,7 @@ def trained():
     return trainer
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("rows", "ema"), [(1, False), (27, True)])
 def test_every_row_counts_once_and_in_order(trained, rows, ema):
     before, model = trained.model, trained.ema_model if ema else trained.model

@@ -40,6 +40,7 @@ def grown():
     gc.enable()
 
 
+@pytest.mark.thorough
 def test_a_function_gives_the_model_that_calling_it_would():
     make = lambda: Noisy(norm=True)  # noqa: E731
     trainer = Trainer(make, mse, ADAM, micro_batches=2, ema=0.5, layout=Layout(split=3))
@@ -50,6 +51,7 @@ def test_a_function_gives_the_model_that_calling_it_would():
     assert_close((trainer.model, trainer.optimizer_state), (loop.model, loop.state))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("source", ["function", "shapes"])
 def test_no_device_and_no_host_ever_holds_the_whole_model(source, tmp_path, grown, monkeypatch):
     make, size, batch = lambda: chain(4, 128), 4 * 128 * 129 * 4, pairs(4, 128)
@@ -80,6 +82,7 @@ def test_each_frozen_weight_is_held_once_by_the_device_that_uses_it(grown):
     assert grown()[:4] == pytest.approx([4 * 256**2] * 4, rel=0.02)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("split", [1, 2])
 def test_a_deleted_trainer_frees_its_arrays(split, tmp_path, grown):
     batch, layout = pairs(4, 256), Layout(split=split)
@@ -105,6 +108,7 @@ def test_the_trainer_and_its_models_are_independent():
     assert not any(array.committed for array in before.values())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))])
 def test_every_array_survives_moves_between_random_layouts(seed, tmp_path):
     """Widths that divide by nothing, so that arrays are padded and frozen ones are packed in pieces."""

@@ -30,6 +30,7 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.thorough
 @both_executors
 def test_a_change_at_each_of_100_updates_compiles_nothing_and_equals_the_plain_loop(executor, compilations):
     model, batch = chain(3), pairs(4)
@@ -130,9 +131,11 @@ def test_the_count_of_updates_and_scalars_reach_every_stage(executor):
     def loss_fn(model, batch, update):
         assert update.shape == batch["scale"].shape == batch["on"].shape == ()
         with stage(0):
-            x = model["a"] * batch["x"].mean() * update
+            x = model["a"] * batch["x"].mean() * update.astype(float)
         with stage(1):
-            return x + model["b"] * batch["scale"] * batch["on"] + update, {"update": update}
+            return x + model["b"] * batch["scale"] * batch["on"].astype(float) + update.astype(float), {
+                "update": update
+            }
 
     layout = Layout(replicas=2, executor=executor)
     trainer = Trainer(dict.fromkeys("ab", jnp.float32(0)), loss_fn, optax.sgd(1.0), micro_batches=4, layout=layout)

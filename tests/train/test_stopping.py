@@ -113,6 +113,7 @@ def script(mishap, executor, options, order=range(7)):
     return everything(trainer), [*seen, dict(trainer.hyperparameters), callbacks[0].heard, callbacks[1].heard]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_stops_at_random_points_and_in_random_ways_change_nothing(seed, tmp_path, monkeypatch):
     monkeypatch.setattr("ipujax._fit.stalls._GRACE_SECONDS", 0.1)
@@ -178,6 +179,7 @@ def valley(**options):
     return scalar_trainer(lambda m, x, training: m["w"] if training else (m["w"] + 2) ** 2, **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_the_best_epoch_and_its_average_outlast_a_restart_and_pruning(executor, tmp_path):
     def run(*others, **options):
