@@ -127,6 +127,7 @@ def test_a_plateau_callback_with_nothing_to_lower_says_so_before_training():
 
 
 @both_executors
+@pytest.mark.promotes
 def test_the_count_of_updates_and_scalars_reach_every_stage(executor):
     def loss_fn(model, batch, update):
         assert update.shape == batch["scale"].shape == batch["on"].shape == ()
