@@ -20,7 +20,7 @@ def grouped(mapping: Sequence[int], micro_batches: int) -> Orders:
         .  .  F0 B0 F1 B1 F2 B2 F3 B3 F4 B4 F5 B5 .  .
 
     Example:
-        >>> [task.kind for task in ipujax.schedules.grouped([0, 1], 3)[0]]
+        >>> [task.kind.value for task in ipujax.schedules.grouped([0, 1], 3)[0]]
         ['F', 'F', 'F', 'B', 'B', 'B']
     """
     return in_order_of(training_steps("grouped", len(mapping), micro_batches), mapping)
@@ -36,7 +36,7 @@ def interleaved(mapping: Sequence[int], micro_batches: int) -> Orders:
         .  .  F0 B0 F1 B1 F2 B2 F3 B3 F4 B4 .  .
 
     Example:
-        >>> [task.kind for task in ipujax.schedules.interleaved([0, 1], 3)[0]]
+        >>> [task.kind.value for task in ipujax.schedules.interleaved([0, 1], 3)[0]]
         ['F', 'F', 'B', 'F', 'B', 'B']
     """
     return in_order_of(training_steps("interleaved", len(mapping), micro_batches), mapping)
@@ -52,7 +52,7 @@ def sequential(mapping: Sequence[int], micro_batches: int) -> Orders:
         .  .  F0 B0 .  .  .  .  F1 B1 .  .  .  .  F2 B2 .  .
 
     Example:
-        >>> [task.kind for task in ipujax.schedules.sequential([0, 1], 3)[0]]
+        >>> [task.kind.value for task in ipujax.schedules.sequential([0, 1], 3)[0]]
         ['F', 'B', 'F', 'B', 'F', 'B']
     """
     return in_order_of(training_steps("sequential", len(mapping), micro_batches), mapping)
@@ -68,7 +68,7 @@ def gpipe(mapping: Sequence[int], micro_batches: int) -> Orders:
         .  .  F0 F1 F2 F3 F4 B0 B1 B2 B3 B4 .  .
 
     Example:
-        >>> [task.kind for task in ipujax.schedules.gpipe([0, 1], 3)[1]]
+        >>> [task.kind.value for task in ipujax.schedules.gpipe([0, 1], 3)[1]]
         ['F', 'F', 'F', 'B', 'B', 'B']
     """
     return in_order_of(training_steps("gpipe", len(mapping), micro_batches), mapping)

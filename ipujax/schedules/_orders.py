@@ -25,7 +25,7 @@ def one_f_one_b(mapping: Sequence[int], micro_batches: int) -> Orders:
         .  .  F0 B0 F1 B1 F2 B2 F3 B3 F4 B4 .  .
 
     Example:
-        >>> [task.kind for task in ipujax.schedules.one_f_one_b([0, 1], 3)[0]]
+        >>> [task.kind.value for task in ipujax.schedules.one_f_one_b([0, 1], 3)[0]]
         ['F', 'F', 'B', 'F', 'B', 'B']
     """
     stages, used = len(mapping), list(dict.fromkeys(mapping))
@@ -48,7 +48,7 @@ def zero_bubble(mapping: Sequence[int], micro_batches: int) -> Orders:
         .  .  F0 B0 F1 B1 F2 B2 W0 F3 B3 W1 F4 B4 W2 W3 W4
 
     Example:
-        >>> [task.kind for task in ipujax.schedules.zero_bubble([0, 1], 2)[1]]
+        >>> [task.kind.value for task in ipujax.schedules.zero_bubble([0, 1], 2)[1]]
         ['F', 'B', 'F', 'B', 'W', 'W']
     """
     stages, used = len(mapping), list(dict.fromkeys(mapping))
