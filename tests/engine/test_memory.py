@@ -221,6 +221,8 @@ def test_a_dropped_trainer_frees_its_programs(executor):
 
 
 def test_lock_step_counts_a_leaf_of_the_batch_that_the_loss_never_reads():
-    trainer = Trainer(chain(1), lambda model, batch: mse(model, batch[:2]), optax.sgd(0.1))
+    trainer = Trainer(
+        chain(1), lambda model, batch: mse(model, batch[:2]), optax.sgd(0.1), layout=Layout(executor="spmd")
+    )
     without, with_one = (trainer.plan((*pairs(4), np.zeros((4, n), "f4"))).peak_bytes for n in (0, 1000))
     assert with_one - without == 4 * 1000 * 4
