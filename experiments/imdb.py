@@ -44,9 +44,9 @@ def loss_fn(
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     ids, labels = batch
     logits = model(ids)
-    return optax.sigmoid_binary_cross_entropy(logits, labels).mean(), {
-        "accuracy": ((logits > 0) == (labels > 0)).mean()
-    }
+    loss = optax.sigmoid_binary_cross_entropy(logits, labels).mean()
+    accuracy = ((logits > 0) == (labels > 0)).mean()
+    return loss, {"accuracy": accuracy}
 
 
 def make_trainer(args: argparse.Namespace) -> ipujax.Trainer:

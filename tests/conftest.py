@@ -2,14 +2,14 @@ import gc
 import os
 import signal
 import tempfile
-from contextlib import contextmanager
 
 import jax
+import optax
 import pytest
 from oracle import promoting
 
 import ipujax
-from ipujax._state import optimizer
+from ipujax._state.optimizer import as_optimizer
 
 # Compiling dominates these tests, so they use XLA's quickest code generator. Programs that they start inherit it,
 # unless they ask for `zoo.STOCK_COMPILER`. Later versions of XLA have one generator, and refuse its flag.
@@ -26,7 +26,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--prefer-mpmd", action="store_true", help="executor='auto' takes mpmd however small the tasks")
-    parser.addoption("--promote", action="store_true", help="every test keeps JAX's usual promotion of types and ranks")
 
 
 def pytest_collection_finish():
@@ -42,11 +41,9 @@ def set_promotion(of_types, of_ranks):
 
 @pytest.fixture(autouse=True)
 def only_marked_tests_may_promote(request):
-    """The slow tests include users' programs and other libraries' models, so they keep JAX's usual rules."""
-    is_marked = any(request.node.get_closest_marker(name) for name in ("promotes", "slow"))
-    rules = ("standard", "allow") if is_marked or request.config.getoption("--promote") else ("strict", "raise")
-    # Set for the process, since programs are also traced in other threads.
-    set_promotion(*rules)
+    """Set for the process, since programs are also traced in other threads."""
+    if not request.node.get_closest_marker("promotes"):
+        set_promotion("strict", "raise")
     yield
     set_promotion("standard", "allow")
 
@@ -54,15 +51,12 @@ def only_marked_tests_may_promote(request):
 @pytest.fixture(autouse=True, scope="session")
 def optimizers_may_promote():
     """Optax relies on it. Ours are tested strictly by themselves."""
-    around_optimizer = optimizer._refusing_constraints
 
-    @contextmanager
-    def around_promoting_optimizer():
-        with promoting(), around_optimizer():
-            yield
+    def as_promoting_optimizer(optimizer):
+        return optax.GradientTransformationExtraArgs(*map(promoting(), as_optimizer(optimizer)))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(optimizer, "_refusing_constraints", around_promoting_optimizer)
+        patch.setattr("ipujax._running.computation.as_optimizer", as_promoting_optimizer)
         yield
 
 

@@ -125,8 +125,7 @@ def _value(runner: Runner, executor: Executor, batch: Batch, source: Input) -> n
         scale = store.positions.scale
         return np.ones((), np.float32) if scale is None else store.read([scale.loss_scale])[0].whole()
     origin, window = of_role(traced.banding, role).origins[position]
-    positions = store.positions.model._replace(state=store.positions.variables)
-    whole = store.read([of_role(positions, role)[origin]])[0].whole()
+    whole = store.read([of_role(store.positions.program_inputs, role)[origin]])[0].whole()
     return whole if window is None else whole.take(range(window.start, window.stop), window.axis)
 
 

@@ -56,8 +56,13 @@ class TrainState(NamedTuple, Generic[Leaf]):
 
     @property
     def variables(self) -> list[Leaf]:
-        """What a micro-batch may change, and the count of updates. A staged program takes this list as its state."""
+        """What a micro-batch may change, and the count of updates."""
         return [*self.model_state, *self.random, self.updates]
+
+    @property
+    def program_inputs(self) -> ModelArrays[Leaf]:
+        """What a staged program takes beside the batch. Its state is all the variables, not only the model's."""
+        return ModelArrays(self.weights, self.frozen, self.variables)
 
     def with_variables(self, variables: Sequence[Leaf]) -> Self:
         model_state, random, updates = split_variables(variables)

@@ -132,11 +132,9 @@ def test_the_count_of_updates_and_scalars_reach_every_stage(executor):
     def loss_fn(model, batch, update):
         assert update.shape == batch["scale"].shape == batch["on"].shape == ()
         with stage(0):
-            x = model["a"] * batch["x"].mean() * update.astype(float)
+            x = model["a"] * batch["x"].mean() * update
         with stage(1):
-            return x + model["b"] * batch["scale"] * batch["on"].astype(float) + update.astype(float), {
-                "update": update
-            }
+            return x + model["b"] * batch["scale"] * batch["on"] + update, {"update": update}
 
     layout = Layout(replicas=2, executor=executor)
     trainer = Trainer(dict.fromkeys("ab", jnp.float32(0)), loss_fn, optax.sgd(1.0), micro_batches=4, layout=layout)

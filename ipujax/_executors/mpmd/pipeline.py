@@ -27,7 +27,7 @@ from ipujax._graph.staged import StagedProgram
 from ipujax._graph.traced import Role, Weighting, of_role
 from ipujax._state.arrays import Home, whole_on_host
 from ipujax._state.banded import AnyHome, BandedHome, members_of
-from ipujax._state.train_state import Leaf, ModelArrays, TrainState
+from ipujax._state.train_state import Leaf, TrainState
 from ipujax._state.update_rule import BatchOutcome, UpdateRule
 from ipujax.optim._trees import wide_type
 from ipujax.schedules._tasks import Job, Link, Phase, Task
@@ -81,7 +81,7 @@ class Pipeline:
         """Where the state keeps the array from which one of the program's comes."""
         traced = self._program.traced
         origin = of_role(traced.banding, _role_of(use)).origins[position]
-        return of_role(_model_arrays(self._homes), _role_of(use))[origin.position], origin
+        return of_role(self._homes.program_inputs, _role_of(use))[origin.position], origin
 
     def _loan(self, held: Held) -> Loan | None:
         home, (position, window) = self._origin(held.use, held.position)
@@ -123,7 +123,7 @@ class Pipeline:
                     return self.columns.unstack(dealt_to_replicas(clocks[held.position], replicas).swapaxes(0, 1))
                 if held.use in (*_FROM_STATE, Role.RUNNING):
                     _, (position, window) = self._origin(held.use, held.position)
-                    array = of_role(_model_arrays(state), _role_of(held.use))[position]
+                    array = of_role(state.program_inputs, _role_of(held.use))[position]
                     return jnp.broadcast_to(window.of(array) if window else array, home.shape)
                 return self._rule.scale_of(state) if held.use is Role.LOSS_SCALE else jnp.zeros_like(home.true_shape)
 
@@ -143,7 +143,7 @@ class Pipeline:
 
     def _borrow(self, state: State) -> dict[Held, jax.Array]:
         borrowed, routes = {}, defaultdict[tuple[int, int], dict[Held, jax.Array]](dict)
-        arrays = _model_arrays(state)
+        arrays = state.program_inputs
         for held, (position, member, owner) in self.borrowed.items():
             stored = of_role(arrays, _role_of(held.use))[position]
             array = stored[member] if isinstance(stored, tuple) else stored
@@ -238,10 +238,6 @@ class Pipeline:
 def _role_of(use: Role | Tally) -> Role:
     """A total of gradients goes with its weight."""
     return use if isinstance(use, Role) else Role.WEIGHT
-
-
-def _model_arrays(state: TrainState[Leaf]) -> ModelArrays[Leaf]:
-    return ModelArrays(state.weights, state.frozen, state.variables)
 
 
 def _for_jobs(state: TrainState[Leaf]) -> TrainState[Leaf]:
