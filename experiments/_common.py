@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +23,7 @@ LOCK_STEP = ipujax.Layout(executor="spmd")
 
 def user_path(text: str) -> Path:
     """A shell leaves the tilde in `--option=~/name`."""
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

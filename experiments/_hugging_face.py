@@ -1,6 +1,7 @@
 """Finds a model's folder, on disk or on the Hugging Face Hub, and reads its settings and tokenizer."""
 
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,7 @@ MODEL_FILES = (CONFIG, WEIGHTS, WEIGHTS_INDEX, SHARDS, *COMPANIONS)
 
 def fetch(model: str, patterns: tuple[str, ...] = MODEL_FILES) -> Path:
     """The folder that `model` is or, for a name on the Hub, the cached one with these files downloaded."""
-    if model and (path := Path(model).expanduser()).is_dir():
+    if model and (path := Path(os.path.expanduser(model))).is_dir():
         return path
     if not model or path.exists() or path.is_absolute() or model.startswith(".") or model.count("/") > 1:
         raise ValueError(f"--model {model} is no folder. Give one with a {CONFIG}, or a Hugging Face name.")

@@ -20,4 +20,4 @@ def local_path(name: str, path: str | os.PathLike[str]) -> Path:
             f"{name} is the URL {text}, but ipujax reads and writes only local files. Mount the storage as a "
             "folder, or use a local one and copy it."
         )
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))  # `Path.expanduser` raises for a name such as "~draft"

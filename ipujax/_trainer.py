@@ -127,7 +127,7 @@ class Trainer:
             raise AttributeError(
                 f"A trainer's {name} cannot be assigned. Change a rate or the EMA's decay through "
                 "trainer.hyperparameters, and the layout with with_layout. For anything else, build a new Trainer "
-                "from trainer.model."
+                "from trainer.model, or, to keep the optimizer's state too, save this one and restore into the new one."
             )
         super().__setattr__(name, value)
 

@@ -21,7 +21,7 @@ from ipujax._checkpoints.safetensors_file import list_tensors, read_tensor
 from ipujax._hosts import failing_together
 from ipujax._paths import local_path
 from ipujax._state.arrays import HeldArray, Readable, as_source
-from ipujax._state.foreign import is_numeric
+from ipujax._state.foreign import is_numeric, is_torch_module
 from ipujax._state.model import ModelStructure, entries_of, modules_in, plain_array
 from ipujax._state.names import join, keys_in, leaf_names, require_distinct
 from ipujax._state.store import StateStore
@@ -69,6 +69,8 @@ def _on_disk(path: Path, names: list[str]) -> dict[str, Offered]:
 
 def _in_memory(source: object, settings: Collection[str]) -> dict[str, Offered]:
     """`settings` are the paths at which the trainer's own model has something other than an array."""
+    if is_torch_module(source):
+        raise TypeError("source is a PyTorch module. Rename and transpose its state_dict, as docs/poptorch.md shows.")
     if isinstance(source, Mapping) and not isinstance(source, nnx.State) and not modules_in(source):
         offered = [pair for key in source for pair in _in_mapping(source, key, settings)]
     else:
@@ -141,7 +143,7 @@ def _match(
             if any(takes(keys_in(name), kind) for kind in kinds):
                 raise ValueError(
                     f"Cannot load {name}: the model has no array with that path. It has, for example, "
-                    f"{', '.join(get_close_matches(name, names, 3) or names[:3])}. Rename it in the source, or leave "
+                    f"{', '.join(_like(name, names)[:3])}. Rename it in the source, or leave "
                     "it out, as with only=nnx.Not(nnx.PathContains(...))."
                 )
         elif selected[index] if name == names[index] else takes(keys_in(name), structure.entries[index].variable):
@@ -155,6 +157,13 @@ def _match(
     if not matched:
         raise ValueError(f"There is nothing to load: only={only!r} selects none of the source's {len(offered)} arrays.")
     return dict(sorted(matched.items()))
+
+
+def _like(name: str, names: list[str]) -> list[str]:
+    """What `name` may have meant. Other libraries join a path with dots, and have other names within a layer."""
+    path = name.replace(".", "/")
+    siblings = [other for other in names if other.rpartition("/")[0] == path.rpartition("/")[0]]
+    return get_close_matches(path, siblings, cutoff=0) or get_close_matches(path, names) or names
 
 
 def _require_fit(name: str, array: Offered, own: jax.ShapeDtypeStruct) -> None:

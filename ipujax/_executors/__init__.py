@@ -9,8 +9,7 @@ from ipujax._executors.mpmd.order import DispatchOrder
 from ipujax._executors.mpmd.storage import MpmdStorage
 from ipujax._executors.protocol import Executor, Pacing
 from ipujax._executors.spmd.executor import SpmdExecutor
-from ipujax._executors.spmd.mesh import make_mesh
-from ipujax._executors.spmd.storage import SpmdStorage
+from ipujax._executors.spmd.storage import SpmdStorage, make_mesh
 from ipujax._executors.spmd.ticks import LockStep
 from ipujax._executors.spread import Spread
 from ipujax._graph.equations import variables

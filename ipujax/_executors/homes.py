@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from math import prod
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from ipujax._graph.meshes import Split
 from ipujax._state.arrays import Home, Shape
 from ipujax._state.banded import members_of
+from ipujax._state.store import Storage
 
 REPLICA, STAGE = "replica", "stage"
 
@@ -49,3 +51,9 @@ def home_on(
 def bytes_in(homes: object, offloaded: bool = False) -> int:
     """On one device, for a pytree of homes: what is in its own memory, or what it has in the host's."""
     return sum(home.bytes_per_device for home in members_of(homes) if home.offloaded == offloaded)
+
+
+def false_and_true(storage: Storage) -> list[jax.Array]:
+    """Both on every device, so that a flag is not sent anew with each update."""
+    home = storage.everywhere(jax.ShapeDtypeStruct((), bool))
+    return [home.fill(np.array(flag)).stored for flag in (False, True)]

@@ -125,13 +125,23 @@ class Planner:
                 placement = replace(placement, count=max(placement.count, at_least))
             return self._assemble(layout, self._differentiate(placement, _platform(layout, placement.count)))
         if not isinstance(layout.split, int):
-            return self.build_at(layout, tuple(self.splitter.cuts_at(layout.split)), len(layout.split) + 1)
+            cuts = self.splitter.cuts_at(layout.split)
+            if self.traced.training and cuts and self._has_no_work_before(cuts[0]):
+                warnings.warn(
+                    f"split names {layout.split[0]!r}, the first layer, so stage 0 has no weights and next to no work. "
+                    "split lists where the later stages begin, so leave that path out.",
+                    stacklevel=2,
+                )
+            return self.build_at(layout, tuple(cuts), len(cuts) + 1)
         budget = budget_bytes(layout) if budgeted else None
         for layers in islice(self.choices(layout, layout.split), 1 if budget is None else None):
             executor = self.build_at(layout, tuple(self.starts[layer] for layer in layers), layout.split)
             if budget is None or sum(bytes_needed(executor, layout).values()) <= budget:
                 break
         return executor  # if none fits, the smallest
+
+    def _has_no_work_before(self, cut: Cut) -> bool:
+        return cut == min(self.splitter.reads) and not flops(self.splitter.equations[: cut.equation])
 
     def _check_replicated_state(self, replicas: int) -> None:
         if names := self.traced.unaveraged_state():

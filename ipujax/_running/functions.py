@@ -40,6 +40,18 @@ def _takes_update(loss_fn: UserFunction) -> bool:
     return not (isinstance(loss_fn, partial) and "update" in loss_fn.keywords)
 
 
+def _require_fitting_signature(function: UserFunction, extras: Mapping[str, object]) -> None:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind("model", "batch", **extras)
+    except ValueError:  # a builtin without a signature
+        pass
+    except TypeError as error:
+        raise TypeError(
+            f"{getattr(function, '__name__', 'The function')} cannot be called as (model, batch): {error}. The whole "
+            "batch is one argument, so unpack it inside, as in `x, y = batch`. Bind others with functools.partial."
+        ) from None
+
+
 def _call(
     structure: ModelStructure,
     function: UserFunction,
@@ -53,6 +65,7 @@ def _call(
     if "key" in parameters:
         extras["key"] = jax.random.fold_in(jax.random.split(jax.random.wrap_key_data(seed))[0], draws)
         draws = draws + 1
+    _require_fitting_signature(function, extras)
 
     def use(model: object) -> object:
         for module in () if training else modules_in(model):
@@ -109,7 +122,8 @@ def _loss_and_metrics(returned: Any, reduction: str) -> tuple[Any, Mapping[str, 
         if not isinstance(metrics, Mapping):
             raise TypeError(
                 f"loss_fn's second result must be a dict of metrics, not {type(metrics).__name__}. "
-                "Return `loss, {'name': value}`, or `ipujax.Weighted(total, count)` for a sum and a count."
+                "Return `loss, {'name': value}`, with the loss first, and outputs as `ipujax.metrics.Rows(outputs)`. "
+                "For a sum and a count, return `ipujax.Weighted(total, count)`."
             )
     for part in loss if isinstance(loss, Weighted) else [loss]:
         if not isinstance(part, _NUMERIC) or jnp.shape(part) != ():

@@ -1,9 +1,13 @@
-"""Arrays of other libraries."""
+"""Arrays and models of other libraries."""
 
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+
+
+def is_torch_module(model: object) -> bool:
+    return hasattr(model, "state_dict") and hasattr(model, "named_parameters")
 
 
 def to_numpy(array: Any) -> np.ndarray:

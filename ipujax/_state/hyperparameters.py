@@ -86,6 +86,11 @@ class Hyperparameters(MutableMapping[str, Value]):
         self.update({name: np.asarray(values[name]) for name in differing(present, values)})
 
     def _position_of(self, name: str) -> int:
+        if name == "loss_scale" and name not in self._positions:
+            raise KeyError(
+                "The loss scale belongs to Precision, and is no hyperparameter. To change it, save this trainer and "
+                "restore into one with another Precision, or let ipujax.optim.DynamicScale() adjust it."
+            )
         if name not in self._positions:
             raise KeyError(
                 f"There is no hyperparameter {name!r}; this trainer has {list(self)}. An optimizer has them when it "

@@ -16,7 +16,7 @@ from ipujax._graph.equations import is_key
 from ipujax._graph.flattening import flatten
 from ipujax._graph.meshes import trace_on_its_mesh, without_meshes
 from ipujax._state.annotations import annotations_of
-from ipujax._state.foreign import to_numpy
+from ipujax._state.foreign import is_torch_module, to_numpy
 from ipujax._state.names import find_aliases, join, keys_of, leaf_names
 from ipujax._state.settings import settings_of
 from ipujax._state.store import ModelMaker
@@ -173,6 +173,11 @@ def makes_model(model: object) -> TypeGuard[Callable[[], object]]:
     """Whether it is a function of no arguments. Models can be called too, but are NNX modules or pytrees."""
     if not callable(model) or isinstance(model, nnx.Module) or not jax.tree_util.all_leaves([model]):
         return False
+    if is_torch_module(model):
+        raise TypeError(
+            f"model is a PyTorch module, but ipujax runs JAX code. Write {type(model).__name__} in Flax NNX, and bring "
+            "its weights over with trainer.load, as docs/poptorch.md shows."
+        )
     try:
         inspect.signature(model).bind()
     except TypeError as error:

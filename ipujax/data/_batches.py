@@ -6,7 +6,9 @@ from typing import Generic, Self, TypeVar
 import jax
 import numpy as np
 
-from ._errors import DataError, whole_number
+from ipujax._checks import whole_number
+
+from ._errors import DataError
 from ._order import permutation
 
 Batch = TypeVar("Batch")
@@ -32,8 +34,8 @@ class Batches(Generic[Batch]):
     def __init__(
         self, arrays: Batch, batch_size: int, *, shuffle: bool = False, seed: int = 0, repeat: bool = False
     ) -> None:
-        self.batch_size = whole_number("batch_size", batch_size, least=1)
-        self.seed = whole_number("seed", seed, least=0)
+        self.batch_size = whole_number("batch_size", batch_size, minimum=1)
+        self.seed = whole_number("seed", seed, minimum=0)
         self.shuffle = bool(shuffle)
         self.repeat = bool(repeat)
         if self.seed and not self.shuffle:
@@ -44,7 +46,7 @@ class Batches(Generic[Batch]):
 
     def epoch(self, n: int) -> "BatchIterator[Batch]":
         """Returns an iterator over pass `n`; with `repeat`, over the endless stream that starts there."""
-        return BatchIterator(self, whole_number("epoch", n, least=0))
+        return BatchIterator(self, whole_number("epoch", n, minimum=0))
 
     def __iter__(self) -> "BatchIterator[Batch]":
         self._next_epoch += 1

@@ -1,6 +1,4 @@
-"""The error for bad data, and the check shared by whole-number options."""
-
-from numbers import Integral
+"""The error for bad data."""
 
 
 class DataError(ValueError):
@@ -15,12 +13,3 @@ class DataError(ValueError):
         ...     print("missing.csv" in str(error))
         True
     """
-
-
-def whole_number(name: str, value: object, *, least: int) -> int:
-    """Returns `value` as a Python int, or raises an error naming the option."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number, but got {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, but got {value}.")
-    return int(value)

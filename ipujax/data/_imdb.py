@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._errors import DataError, whole_number
+from ipujax._checks import whole_number
+
+from ._errors import DataError
 from ._files import PathLike, cache_folder, download, environment_folder, existing_path
 from ._order import permutation
 from ._review_files import is_archive, read_archive, read_folder
@@ -61,7 +63,7 @@ def imdb_reviews(
         >>> len(train.texts), len(test.texts)
         (4, 1)
     """
-    seed = whole_number("seed", seed, least=0)
+    seed = whole_number("seed", seed, minimum=0)
     for option, name in (("text_column", text_column), ("label_column", label_column)):
         if name is not None and not (isinstance(name, str) and name.strip()):
             raise DataError(f"{option} must be the name in a column's header, but got {name!r}.")

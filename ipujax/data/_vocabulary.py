@@ -12,7 +12,10 @@ from typing import Self
 
 import numpy as np
 
-from ._errors import DataError, whole_number
+from ipujax._checks import whole_number
+from ipujax._paths import local_path
+
+from ._errors import DataError
 from ._files import PathLike
 
 PADDING, START, UNKNOWN = 0, 1, 2
@@ -47,7 +50,7 @@ class Vocabulary:
     @classmethod
     def build(cls, texts: Iterable[str], size: int = 20000) -> Self:
         """Keeps the commonest words of `texts` whose ids fit below `size`. Ties go by code point."""
-        size = whole_number("size", size, least=FIRST_WORD + 1)
+        size = whole_number("size", size, minimum=FIRST_WORD + 1)
         counts: Counter[str] = Counter()
         for text in _strings("texts", texts):
             counts.update(_tokens(text))
@@ -62,7 +65,7 @@ class Vocabulary:
 
     def encode(self, texts: Iterable[str], length: int = 80) -> np.ndarray:
         """Returns int32 [n, length]: the start id and each text's words, padded or cut at the front."""
-        length = whole_number("length", length, least=1)
+        length = whole_number("length", length, minimum=1)
         texts = list(_strings("texts", texts))
         encoded = np.full((len(texts), length), PADDING, np.int32)
         for row, text in zip(encoded, texts, strict=True):
@@ -72,7 +75,7 @@ class Vocabulary:
 
     def save(self, path: PathLike) -> None:
         """Writes JSON, creating the folder. A failed write leaves any older file whole."""
-        path = Path(path).expanduser()
+        path = local_path("path", path)
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
         try:
@@ -91,7 +94,7 @@ class Vocabulary:
         """Reads a file that `save` wrote. Raises `DataError` if it is missing or damaged."""
         advice = "Restore it from a copy, or build it again from the same texts."
         try:
-            saved = json.loads(Path(path).expanduser().read_bytes())
+            saved = json.loads(Path(os.path.expanduser(path)).read_bytes())
         except OSError as error:
             raise DataError(f"Could not read the vocabulary {path}: {error.strerror}. {advice}") from error
         except (ValueError, RecursionError) as error:

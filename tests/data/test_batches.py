@@ -150,7 +150,7 @@ def test_a_bad_leaf_is_named(arrays, message):
 
 def test_bad_options_are_named():
     x = np.ones(4)
-    with pytest.raises(ValueError, match="batch_size must be at least 1, but got 0"):
+    with pytest.raises(ValueError, match="batch_size must be at least 1, got 0"):
         Batches(x, 0)
     with pytest.raises(TypeError, match="batch_size must be a whole number"):
         Batches(x, 2.0)

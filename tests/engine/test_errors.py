@@ -1,5 +1,6 @@
 """Bad input names its cause and the way out, before anything is compiled."""
 
+import functools
 import os
 import signal
 from pathlib import Path
@@ -18,6 +19,13 @@ from ipujax import Layout, Precision, Trainer, Weighted, stage
 from ipujax._executors.spmd.executor import SpmdExecutor
 
 SGD = optax.sgd(0.1)
+
+
+class LikeTorch:
+    state_dict = named_parameters = None
+
+    def __call__(self, *inputs):
+        return inputs
 
 
 @pytest.fixture
@@ -49,6 +57,9 @@ def no_compiling(monkeypatch):
         (lambda: Trainer(chain(1), mse, SGD, reduction="avg"), "'running_mean'"),
         (lambda: Trainer(chain(1), mse, SGD, micro_batches=3, layout=Layout(replicas=2)), "multiple of 2"),
         (lambda: Trainer(chain(1), mse, SGD, micro_batches=9, layout=Layout(replicas=9)), r"9 devices.*has 8.*ipus=9"),
+        (lambda: Trainer(LikeTorch(), mse, SGD), "PyTorch module.*Write LikeTorch in Flax"),
+        (lambda: Trainer(chain(1)).load(LikeTorch()), "PyTorch module.*state_dict"),
+        (lambda: Trainer(chain(3)).load({"stages.2.0.weight": np.ones(1)}), "example, stages/2/0/.*, stages/2/0/"),
         (lambda: Trainer(chain(1), mse, optax.sgd), r"optax\.adam\(1e-3\)"),
         (lambda: Trainer(chain(1), SGD, mse), "loss_fn must be a function"),
         (lambda: Trainer(chain(1), mse, SGD, layout="1f1b"), "ipujax.Layout"),
@@ -119,7 +130,8 @@ def checkpointed_scan(model, x):
         (lambda m, x: None, "must be a scalar.*NoneType"),
         (lambda m, x: Weighted(m["w"], x), "must be a scalar"),
         (lambda m, x: (x > m["w"]).sum(), "floating-point"),
-        (lambda m, x: (m["w"], x), "dict of metrics"),
+        (lambda m, x: (m["w"], x), "dict of metrics.*with the loss first"),
+        (lambda m, x, y: m["w"], r"cannot be called as \(model, batch\).*'y'.*`x, y = batch`"),
         (lambda m, x: (m["w"], {"loss": 1}), "cannot be named 'loss'"),
         (lambda m, x: (m["w"], {"nested": {"a": 1}}), "'nested' must be an array"),
         (lambda m, x: Weighted(m["w"], 1), "reduction='sum'"),
@@ -128,6 +140,31 @@ def checkpointed_scan(model, x):
 def test_bad_losses(loss_fn, message, no_compiling):
     with pytest.raises((ValueError, TypeError), match=message):
         scalar_trainer(loss_fn, reduction="sum").step(np.ones(2))
+
+
+def test_a_decorator_may_change_the_signature_of_the_loss():
+    def loss_fn(model, x, y):
+        return (model["w"] * x * y).mean()
+
+    unpacking = functools.wraps(loss_fn)(lambda model, batch: loss_fn(model, *batch))
+    assert scalar_trainer(unpacking).gradients((column(2), column(3))) == {"w": 6}
+
+
+def test_a_split_that_names_the_first_layer_warns():
+    trainer = Trainer(chain(2), mse, SGD, layout=Layout(split=["stages/0", "stages/1"]))
+    with pytest.warns(UserWarning, match="'stages/0', the first layer, so stage 0 has no weights"):
+        assert [stage.flops > 0 for stage in trainer.plan(pairs(2)).stages] == [False, True, True]
+
+
+def test_a_fixed_loss_scale_changes_by_the_way_that_the_error_gives(tmp_path):
+    old, new = (Trainer(chain(1), mse, optax.adam(0.1), precision=Precision(loss_scale=scale)) for scale in (8, 32))
+    old.step(pairs(2))
+    with pytest.raises(KeyError, match="save this trainer and restore into one with another Precision"):
+        old.hyperparameters["loss_scale"] = 32
+    old.save(tmp_path / "saved")
+    new.restore(tmp_path / "saved")
+    assert_same(new.optimizer_state, old.optimizer_state)
+    assert new.step(pairs(2))["loss_scale"] == 32
 
 
 class Stateful(nnx.Module):

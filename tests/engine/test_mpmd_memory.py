@@ -72,21 +72,22 @@ def measured_peaks(trainer, batch, monkeypatch):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("layout", "rows"),
+    ("layout", "count", "rows"),
     [
-        ({"schedule": "1f1b"}, 512),
-        ({"schedule": "gpipe", "recompute": True}, 512),
-        ({"schedule": "dualpipe_v", "device_mapping": [0, 1, 1, 0]}, 512),
-        ({"schedule": "grouped"}, 1),
+        ({"schedule": "1f1b"}, 6, 512),
+        ({"schedule": "gpipe", "recompute": True}, 6, 512),
+        ({"schedule": "dualpipe_v", "device_mapping": [0, 1, 1, 0]}, 6, 512),
+        ({"schedule": "grouped"}, 6, 1),
+        ({"schedule": "grouped"}, 1, 1),  # a single gradient replaces its total without reading it
     ],
     ids=lambda value: value["schedule"] if isinstance(value, dict) else None,
 )
-def test_device_peaks_agree_with_the_live_buffers_of_a_running_update(layout, rows, monkeypatch):
+def test_device_peaks_agree_with_the_live_buffers_of_a_running_update(layout, count, rows, monkeypatch):
     model = Chain([2, 128, 128], [128, 256, 128], [128, 64, 128], [128, 128, 2])
-    optimizer, batch = optax.chain(optax.clip_by_global_norm(1.0), ADAM), pairs(6 * rows, 2)
+    optimizer, batch = optax.chain(optax.clip_by_global_norm(1.0), ADAM), pairs(count * rows, 2)
     gc.collect()
     before = live_bytes()
-    trainer = Trainer(model, mse, optimizer, micro_batches=6, layout=Layout(executor="mpmd", **layout))
+    trainer = Trainer(model, mse, optimizer, micro_batches=count, layout=Layout(executor="mpmd", **layout))
     memory = trainer.plan(batch).memory
     measured = measured_peaks(trainer, batch, monkeypatch) - before
     assert memory.device_peaks == pytest.approx(list(measured[: len(memory.device_peaks)]), rel=0.03)

@@ -1,5 +1,6 @@
 """Every path that ipujax writes to may start with a tilde."""
 
+import pytest
 from zoo import column, just_w, scalar_trainer
 
 from experiments import imdb
@@ -23,3 +24,15 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [home]
     written = {"run", "log.csv", "events", "history.svg", "profile.json", "saved", "model.safetensors", "words.json"}
     assert written <= {path.name for path in home.iterdir()}
+
+
+def test_a_tilde_before_no_users_name_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    vocabulary = Vocabulary.build(["a word"], 10)
+    vocabulary.save("~words.json")
+    assert Vocabulary.load("~words.json") == vocabulary
+    scalar_trainer(just_w).export("~model.safetensors")
+    assert imdb.parser.parse_args(["--json=~results.json"]).json.name == "~results.json"
+    with pytest.raises(ValueError, match="only local files"):
+        vocabulary.save("gs://bucket/words.json")
+    assert {path.name for path in tmp_path.iterdir()} == {"~words.json", "~model.safetensors"}

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipujax._executors.homes import false_and_true
 from ipujax._executors.mpmd.columns import Arrays
 from ipujax._executors.mpmd.flow import Flow
 from ipujax._executors.mpmd.memory import Ledger
@@ -177,4 +178,4 @@ class MpmdExecutor:
 
     @cached_property
     def _flags(self) -> Arrays:
-        return [self._scalar(bool).fill(np.array(flag)).stored for flag in (False, True)]
+        return false_and_true(self.storage)

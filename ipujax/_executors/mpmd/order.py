@@ -50,7 +50,7 @@ class DispatchOrder:
     def stash_depths(self) -> list[int]:
         depths, held = [0] * self.schedule.stages, Counter[int]()
         for task in (task for order in self.schedule.orders for task in order):
-            if self.schedule.training and task.kind != Kind.WEIGHT_GRADIENT:
+            if self.schedule.training and task.kind != Kind.WEIGHT_GRADIENT and task.phase not in self.fused:
                 held[task.stage] += 1 if task.kind == Kind.FORWARD else -1
                 depths[task.stage] = max(depths[task.stage], held[task.stage])
         return depths

@@ -64,7 +64,9 @@ class Program:
     def lower(self) -> Lowered:
         # It also returns a flag for the host to wait on. Waiting on a real result would keep that array in memory.
         def program(donated: Arrays, others: Arrays) -> tuple[Arrays, jax.Array]:
-            return self._function([*donated, *others]), jnp.asarray(True)
+            # JAX drops an argument that nothing reads, whose buffer would then stay beside its successor.
+            donated, flag = jax.lax.optimization_barrier((donated, jnp.asarray(True)))
+            return self._function([*donated, *others]), flag
 
         program.__name__ = self._name
         flag = self._columns.home(self.device, jax.ShapeDtypeStruct((), bool))

@@ -12,13 +12,12 @@ from jax.sharding import NamedSharding
 from jax.stages import Compiled, Traced
 
 from ipujax._executors.batches import OwnRows, as_argument
-from ipujax._executors.homes import bytes_in
+from ipujax._executors.homes import bytes_in, false_and_true
 from ipujax._executors.options import compiler_options
 from ipujax._executors.protocol import CompiledMemory, Rows, State, WaitingBytes
 from ipujax._executors.records import size_in_bytes
-from ipujax._executors.spmd.mesh import make_mesh
 from ipujax._executors.spmd.pipeline import BATCH_SPEC, Arrays, Pipeline
-from ipujax._executors.spmd.storage import SpmdStorage
+from ipujax._executors.spmd.storage import SpmdStorage, make_mesh
 from ipujax._executors.spmd.ticks import LockStep
 from ipujax._executors.spread import Spread
 from ipujax._executors.stopwatch import Stopwatch
@@ -179,9 +178,7 @@ class SpmdExecutor:
 
     @cached_property
     def _flags(self) -> Arrays:
-        """False and True on the mesh, so that `armed` is not sent anew with every update."""
-        home = Home((), self._scalar(bool), offloaded=False)
-        return [home.fill(np.array(flag)).stored for flag in (False, True)]
+        return false_and_true(self.storage)
 
     @cached_property
     def _compiled_gradients(self) -> Compiled:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax._executors.homes import STAGE
-from ipujax._executors.spmd.mesh import Share
+from ipujax._executors.spmd.shares import Share
 from ipujax._graph.bands import Banding
 
 _SMALL = 1 << 14  # arrays up to this size travel together, as one collective costs more than copying them

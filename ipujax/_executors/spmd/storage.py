@@ -11,6 +11,7 @@ import chex
 import jax
 from jax.sharding import Mesh
 
+from ipujax._executors.devices import choose_devices
 from ipujax._executors.homes import REPLICA, STAGE, home_on
 from ipujax._executors.spmd.frozen import FrozenBuffers
 from ipujax._executors.spmd.packing import Packing
@@ -20,6 +21,10 @@ from ipujax._state.arrays import HeldArray, Home, Shape
 from ipujax._state.banded import AnyHome, members_of
 from ipujax._state.store import ArrayFunction, move
 from ipujax._state.train_state import TrainState
+
+
+def make_mesh(spread: Spread, depth: int) -> Mesh:
+    return Mesh(choose_devices(spread, depth), (REPLICA, STAGE))
 
 
 class SpmdStorage:

@@ -1,19 +1,13 @@
-"""The mesh, and how ordinary arrays are spread over it."""
+"""A device's share of an array that is split over the stage axis, and that share as a flat row."""
 
 from dataclasses import dataclass
 from math import prod
 
 import jax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
-from ipujax._executors.devices import choose_devices
-from ipujax._executors.homes import REPLICA, STAGE, axis_to_split
-from ipujax._executors.spread import Spread
+from ipujax._executors.homes import STAGE, axis_to_split
 from ipujax._state.arrays import Array, pad_to, trim_to
-
-
-def make_mesh(spread: Spread, depth: int) -> Mesh:
-    return Mesh(choose_devices(spread, depth), (REPLICA, STAGE))
 
 
 @dataclass(frozen=True)
