@@ -212,6 +212,11 @@ def _tidy_devices(devices: object) -> tuple[jax.Device, ...] | None:
 
 
 def _tidy_budget(budget: object) -> int | str | None:
+    if isinstance(budget, str) and budget not in IPU_MEMORY:
+        raise ValueError(
+            f"Unknown budget {budget!r}. Give a number of bytes, such as 2**30, or one of "
+            f"{', '.join(map(repr, IPU_MEMORY))}."
+        )
     if budget is None or isinstance(budget, str):
-        return None if budget is None else one_of("budget", budget, IPU_MEMORY)
+        return budget
     return whole_number("budget", int(budget) if isinstance(budget, float) and budget.is_integer() else budget)

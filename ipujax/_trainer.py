@@ -41,7 +41,7 @@ from ipujax._running.totals import Logs
 from ipujax._state.arrays import HeldArray, as_source
 from ipujax._state.hyperparameters import Value
 from ipujax._state.model import shape_of_leaf
-from ipujax._state.names import require_distinct
+from ipujax._state.names import advice_on_filters, require_distinct
 from ipujax._state.optimizer import unbox_keys
 from ipujax._state.settings import settings_of, warn_of_other_settings
 from ipujax._state.store import StateStore
@@ -266,7 +266,7 @@ class Trainer:
             validation: Evaluated after each epoch.
             checkpoint_dir: Saves there after each epoch, at intervals, and on Ctrl-C, SIGTERM or an error,
                 and resumes from there if it is ahead of this trainer.
-            checkpoint_every: The interval in updates; by default 1,000.
+            checkpoint_every: The most updates since the last checkpoint, before the next; by default 1,000.
             keep_checkpoints: How many of the latest stay; by default 3. `EarlyStopping`'s best epoch stays too.
             checkpoint_frozen: With False, checkpoints leave out the frozen weights, as `save` does.
             callbacks: See `ipujax.callbacks`.
@@ -409,7 +409,7 @@ class Trainer:
         require_distinct(names)
         chosen = dict(compress(zip(names, positions, strict=True), self._structure.selects(only)))
         if not chosen:
-            raise ValueError(f"There is nothing to export: only={only!r} selects no array of the model.")
+            raise ValueError(f"There is nothing to export: only={only!r} selects no array.{advice_on_filters(names)}")
         if self._checkpoints.may_write(file := local_path("path", path)):
             write_tensors(file.resolve(), dict(zip(chosen, self._store.read(chosen.values()), strict=True)))
 

@@ -23,7 +23,7 @@ from ipujax._paths import local_path
 from ipujax._state.arrays import HeldArray, Readable, as_source
 from ipujax._state.foreign import is_numeric, is_torch_module
 from ipujax._state.model import ModelStructure, entries_of, modules_in, plain_array
-from ipujax._state.names import join, keys_in, leaf_names, require_distinct
+from ipujax._state.names import advice_on_filters, join, keys_in, leaf_names, require_distinct
 from ipujax._state.store import StateStore
 
 
@@ -141,11 +141,7 @@ def _match(
             # It may be passed over only if the filter leaves it out whatever kind of variable it is.
             kinds = [entry.variable for entry in structure.entries] if array.variable is None else [array.variable]
             if any(takes(keys_in(name), kind) for kind in kinds):
-                raise ValueError(
-                    f"Cannot load {name}: the model has no array with that path. It has, for example, "
-                    f"{', '.join(_like(name, names)[:3])}. Rename it in the source, or leave "
-                    "it out, as with only=nnx.Not(nnx.PathContains(...))."
-                )
+                raise ValueError(f"Cannot load {name}: the model has no array with that path. {_remedy(name, names)}")
         elif selected[index] if name == names[index] else takes(keys_in(name), structure.entries[index].variable):
             _require_fit(name, array, shapes[index])
             if index in matched and not np.array_equal(array.values(), matched[index].values(), equal_nan=True):
@@ -155,15 +151,25 @@ def _match(
                 )
             matched[index] = array
     if not matched:
-        raise ValueError(f"There is nothing to load: only={only!r} selects none of the source's {len(offered)} arrays.")
+        raise ValueError(
+            f"There is nothing to load: only={only!r} selects none of the source's {len(offered)} arrays."
+            + advice_on_filters(list(offered))
+        )
     return dict(sorted(matched.items()))
 
 
-def _like(name: str, names: list[str]) -> list[str]:
-    """What `name` may have meant. Other libraries join a path with dots, and have other names within a layer."""
+def _remedy(name: str, names: list[str]) -> str:
+    """Other libraries join a path with dots, keep each layer apart, and have other names within a layer."""
     path = name.replace(".", "/")
+    stack = join(key for key in keys_in(path) if not isinstance(key, int))
+    if stack != path and stack in names:
+        return f"If {stack} is a stack of layers, join the source's arrays with np.stack, and give them that path."
     siblings = [other for other in names if other.rpartition("/")[0] == path.rpartition("/")[0]]
-    return get_close_matches(path, siblings, cutoff=0) or get_close_matches(path, names) or names
+    like = get_close_matches(path, siblings, cutoff=0) or get_close_matches(path, names) or names[:3]
+    return (
+        f"It has, for example, {', '.join(like)}. Rename it in the source, or leave it out, as with "
+        "only=nnx.Not(nnx.PathContains(...))."
+    )
 
 
 def _require_fit(name: str, array: Offered, own: jax.ShapeDtypeStruct) -> None:

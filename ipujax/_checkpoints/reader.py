@@ -32,6 +32,7 @@ class CheckpointReader:
 
         with failing_together(ValueError, f"Could not open the checkpoint {path}"):
             self.path = locate(path)
+            _refuse_other_formats(self.path)
             with self._reading():
                 self.manifest = read_manifest(self.path)
                 self._listed = {entry.name: entry for entry in self.manifest.arrays}
@@ -79,6 +80,16 @@ class CheckpointReader:
                 f"The checkpoint {self.path} is damaged, or is not one: {str(error)[:300]}. Restore an older one; fit "
                 "does so once this one is moved away."
             ) from error
+
+
+def _refuse_other_formats(path: Path) -> None:
+    if path.suffix == ".safetensors" and path.is_file():
+        raise ValueError(f"{path} is a safetensors file, and no checkpoint. Read it with trainer.load.")
+    if (path / "_CHECKPOINT_METADATA").exists():
+        raise ValueError(
+            f"{path} was written by Orbax, and is no checkpoint of ipujax. Restore it with Orbax, and pass the "
+            "state to trainer.load."
+        )
 
 
 def _completed(name: str, expected: Collection[str]) -> str:

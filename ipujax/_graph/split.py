@@ -199,7 +199,9 @@ class Splitter:
         if not self._has_path(path) and not (layers and number.isdecimal()):
             known = list(dict.fromkeys(name.rpartition("/")[0] or name for name in self._every_name))
             shown = ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
-            return f"split names {path!r}, but no weight has that path. The layers are {shown}.{self.stacked_remedy()}"
+            inside = [use.paths[0] for cut, uses in self.reads.items() if cut.step for use in uses]
+            remedy = f" Cut a stack before one of its layers, as in {inside[0]!r}." if inside else self.stacked_remedy()
+            return f"split names {path!r}, but no weight has that path. The layers are {shown}.{remedy}"
         where = "after the cut before it" if cuts else "that meets the data"
         return (
             f"split names {path!r}, but no operation {where} reads a weight there. List paths that the loss uses, "

@@ -1,6 +1,8 @@
 """What each stage holds, computes and sends."""
 
+import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -100,10 +102,20 @@ class Stages(Stacked):
         ]
 
 
+def _path_and_band(name: str) -> tuple[str, str]:
+    path, band = parts.groups("") if (parts := _BAND.fullmatch(name)) else (name, "")
+    return path, band
+
+
 def layer_of(weight: str) -> str:
-    path, band = parts.groups("") if (parts := _BAND.fullmatch(weight)) else (weight, "")
+    path, band = _path_and_band(weight)
     return (path.rpartition("/")[0] or path) + band
 
 
 def few(layers: list[str]) -> str:
+    """For a table's cell. The modules within the same layers of a stack count as one, such as "blocks[2:5]"."""
+    by_stack: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for path, band in map(_path_and_band, layers):
+        by_stack[path.partition("/")[0] if band else path, band].append(path)
+    layers = [(posixpath.commonpath(paths) if band else paths[0]) + band for (_, band), paths in by_stack.items()]
     return ", ".join(layers) or "-" if len(layers) <= 3 else f"{layers[0]} ... {layers[-1]} ({len(layers)} layers)"

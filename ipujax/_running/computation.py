@@ -16,6 +16,7 @@ from ipujax._rewrites.precision import warn_if_nothing_is_rounded
 from ipujax._running.batch import Batch
 from ipujax._running.functions import UserFunction, loss_function, prediction_function
 from ipujax._state.model import ModelStructure, makes_model, modules_in, shape_of_leaf, trace_maker
+from ipujax._state.names import advice_on_filters
 from ipujax._state.optimizer import as_optimizer
 from ipujax._state.outline import StateOutline
 from ipujax._state.store import ModelMaker, Storage
@@ -105,8 +106,11 @@ def define(
     structure, maker = trace_maker(model, describe) if makes_model(model) else (describe(model), None)
     if trains and not structure.names.weights:
         raise ValueError(
-            f"There is nothing to train: trainable={trainable!r} selects no floating-point array of this "
-            f"{type(model).__name__}. Pass an NNX module or a pytree of arrays; for Linen, the result of init."
+            f"There is nothing to train: trainable={trainable!r} selects no floating-point array of the model."
+            + (
+                advice_on_filters(structure.names.frozen)
+                or " Pass an NNX module or a pytree of arrays; for Linen, the result of init."
+            )
         )
     if not structure.names.flat and not modules_in(model):
         raise ValueError(

@@ -33,6 +33,16 @@ def join(keys: Iterable[Hashable]) -> str:
     return "/".join(map(str, keys))
 
 
+def advice_on_filters(names: list[str]) -> str:
+    """For a filter that selects none of them."""
+    if not names:
+        return ""
+    return (
+        f" The paths are like {names[0]}, and nnx.PathContains({keys_in(names[0])[0]!r}) selects by one of their "
+        "parts. A filter takes a stack of layers whole or not at all."
+    )
+
+
 def find_aliases(model: object, names: list[str]) -> dict[str, set[str]]:
     """For each name, all the paths that reach the same array of an NNX model."""
     aliases = {name: {name} for name in names}

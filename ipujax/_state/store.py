@@ -219,7 +219,8 @@ class StateStore:
             raise ValueError(
                 f"This trainer's model has shapes but no values for {shown}, which is enough only for plan and "
                 "autoplan. Fill it with trainer.load or restore, or build the trainer from a real model or from a "
-                "function that makes one."
+                "function that makes one. For random state, which weight files lack, load "
+                "jax.jit(lambda: nnx.state(make_model(), nnx.RngState))()."
             )
 
     def _unfilled(self, positions: Iterable[int]) -> list[str]:

@@ -166,6 +166,12 @@ def test_eight_layers_on_four_devices_need_two_fifths_of_one_devices_bytes(execu
     ]
 
 
+def test_a_table_names_the_layers_of_a_stack_once():
+    stages = Trainer(Scanned(4), mse, LAMB, layout=Layout(split=["blocks/1"])).plan(pairs(2)).stages
+    assert "first, blocks[0:1] " in str(stages)
+    assert "blocks[1:4], last " in str(stages)
+
+
 @pytest.mark.slow
 def test_autoplan_cuts_a_scan_and_names_the_cuts():
     trainer = wide()
@@ -177,7 +183,11 @@ def test_autoplan_cuts_a_scan_and_names_the_cuts():
 
 @pytest.mark.parametrize(
     ("split", "message"),
-    [(["blocks/4"], "stacked under 'blocks' are 0 to 3"), (["blocks/2", "blocks/1"], "in the order")],
+    [
+        (["blocks/4"], "stacked under 'blocks' are 0 to 3"),
+        (["blocks/2", "blocks/1"], "in the order"),
+        (["blocks[2]"], "as in 'blocks/1'"),
+    ],
 )
 def test_a_layer_that_is_not_there(split, message):
     with pytest.raises(ValueError, match=message):

@@ -32,6 +32,8 @@ ORDER = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_code_block_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if "import torch" in page.read_text():
+        pytest.importorskip("torch")
     namespace = {"__name__": "page"}
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.M | re.S):
         assert language == "python" or (language, page.name) == ("sh", "README.md")  # CI runs the README's commands

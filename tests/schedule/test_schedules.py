@@ -175,3 +175,8 @@ def test_the_picture_in_a_docstring_is_what_the_function_returns(function):
     for row, order in zip(picture.strip().splitlines(), function(mapping, int(count)), strict=True):
         kinds = [task.kind.lower() if mapping[task.stage] in mapping[: task.stage] else task.kind for task in order]
         assert re.findall(r"\w+", row) == [f"{kind}{task.micro_batch}" for kind, task in zip(kinds, order, strict=True)]
+
+
+@pytest.mark.parametrize("executor", ["spmd", "mpmd"])
+def test_a_fused_last_stage_stashes_nothing(executor):
+    assert Layout(executor=executor).timeline(stages=4, micro_batches=8).stash_slots == [7, 5, 3, 0]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import linen, nnx
 from job import everything, make_data, make_trainer
@@ -294,3 +295,26 @@ def test_a_checkpoint_folder_may_hold_an_export_too(tmp_path):
 def test_loading_over_a_functions_weights_warns_if_anything_starts_from_those(optimizer, ema, warns, recwarn):
     Trainer(lambda: {"w": jnp.zeros(())}, just_w, optimizer, ema=ema).load({"w": 1.0})
     assert any("nnx.eval_shape" in str(warning.message) for warning in recwarn) == warns
+
+
+def test_weights_in_other_formats_are_not_called_damaged(tmp_path):
+    trainer, state = Trainer(nnx.eval_shape(lambda: chain(1))), nnx.state(chain(1))
+    with ocp.StandardCheckpointer() as orbax:
+        orbax.save(tmp_path / "orbax", state)
+        orbax.wait_until_finished()
+        with pytest.raises(ValueError, match="Restore it with Orbax, and pass the state"):
+            trainer.load(tmp_path / "orbax")
+        trainer.load(orbax.restore(tmp_path / "orbax", state))
+    assert_same(nnx.state(trainer.model), state)
+    trainer.export(tmp_path / "weights.safetensors")
+    with pytest.raises(ValueError, match=r"is a safetensors file.*trainer\.load"):
+        trainer.restore(tmp_path / "weights.safetensors")
+
+
+def test_random_state_is_filled_as_the_error_says():
+    trainer = Trainer(nnx.eval_shape(Noisy), mse, ADAM)
+    trainer.load(nnx.state(Noisy(), nnx.Param))
+    with pytest.raises(ValueError, match=r"nnx\.RngState"):
+        trainer.step(pairs(4))
+    trainer.load(jax.jit(lambda: nnx.state(Noisy(), nnx.RngState))())
+    assert trainer.step(pairs(4))["loss"] == Trainer(Noisy(), mse, ADAM).step(pairs(4))["loss"]
