@@ -63,7 +63,7 @@ def _norm(config: LlamaConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
 def rotate(x: jax.Array, positions: jax.Array, frequencies: tuple[float, ...]) -> jax.Array:
     """Turns each pair (i, i + head_dim / 2) of x[rows, tokens, heads, head_dim] by its position times frequency i."""
     # Not a matmul, which 16-bit compute would round: bfloat16 cannot tell position 257 from 256.
-    angles = positions[:, :, None, None] * jnp.array(frequencies, jnp.float32)
+    angles = positions.astype(jnp.float32)[:, :, None, None] * jnp.array(frequencies, jnp.float32)[None, None, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
@@ -91,7 +91,7 @@ class Attention(nnx.Module):
                 jnp.asarray(cache.values).at[places].set(values),
             )
             cache = Cache(keys, values)
-        visible = jnp.arange(keys.shape[1]) <= positions[:, None, :, None]
+        visible = jnp.arange(keys.shape[1])[None, None, None] <= positions[:, None, :, None]
         mixed = jax.nn.dot_product_attention(queries, keys, values, mask=visible)
         return self.o_proj(mixed.reshape(rows, tokens, -1)), cache
 

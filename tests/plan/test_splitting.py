@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from oracle import assert_close
+from oracle import assert_close, promoting
 from zoo import EXECUTORS, SCHEDULES, Chain, chain, executor_of, mse, pairs
 
 from experiments import transformer
@@ -131,7 +131,8 @@ def test_the_transformer_in_a_v_shape_equals_one_big_batch():
     random = np.random.default_rng(0)
     ids = random.integers(1, 20, (8, 7)) * (np.arange(7) < random.integers(2, 8, (8, 1)))
     layout = Layout(split=4, device_mapping=[0, 1, 1, 0], schedule="zero_bubble")
-    expected = nnx.jit(nnx.grad(lambda m: jnp.divide(*transformer.loss_fn(m, ids))))(model)
+    with promoting():
+        expected = nnx.jit(nnx.grad(lambda m: jnp.divide(*transformer.loss_fn(m, ids))))(model)
     assert_close(Trainer(model, transformer.loss_fn, SGD, micro_batches=4, layout=layout).gradients(ids), expected)
 
 
