@@ -301,6 +301,20 @@ def test_a_tokenizer_is_checked_and_neither_cuts_nor_pads(tied, options, tmp_pat
 
 
 @slow
+def test_a_tokenizer_downloaded_by_name(tmp_path):
+    import transformers
+
+    name, prompt = "distilbert/distilgpt2", "The capital of France is"
+    reference = transformers.AutoTokenizer.from_pretrained(name)
+    folder = save_random_llama(tmp_path / "model", vocab_size=len(reference))
+    shutil.copy(fetch(name, ("tokenizer.json",)) / "tokenizer.json", folder)
+    (tmp_path / "text").write_text("\n".join(f"Film number {n} was long, but the acting was good." for n in range(30)))
+    arguments = ["--data", tmp_path / "text", "--split", 2, "--updates", 2, "--seq-len", 16, "--rows", 1]
+    results = main("--model", folder, *arguments, "--out", tmp_path / "out", "--prompt", prompt, "--new-tokens", 6)
+    assert results["continuation_ids"] == torch_continuation(in_torch(tmp_path / "out"), reference(prompt).input_ids, 6)
+
+
+@slow
 def test_the_real_model(tmp_path):
     import transformers
 
