@@ -47,7 +47,7 @@ def with_recomputation(bars: Sequence[Bar], shares: Mapping[Phase, Repeated]) ->
     """It is drawn at the start of each backward task."""
     for bar in bars:
         if bar.task and (share := sum(shares.get(bar.task.phase, ()))):
-            turn = bar.start + share * (bar.end - bar.start)
+            turn = min(bar.start + share * (bar.end - bar.start), bar.end)
             yield bar._replace(end=turn, activity=Activity.RECOMPUTATION)
             bar = bar._replace(start=turn)
         yield bar

@@ -25,7 +25,8 @@ class Measured:
     """One update of one replica, in seconds. `method` tells the reader how it was measured."""
 
     def __init__(self, measured: Sequence[Bar], seconds: float, mapping: Sequence[int], method: str) -> None:
-        self.bars = [bar for bar in measured if bar.end > bar.start]
+        # A task stays even if it was too short to measure, so that the trace has every one.
+        self.bars = [bar for bar in measured if bar.task or bar.end > bar.start]
         self.seconds, self.mapping, self.devices, self.method = seconds, mapping, max(mapping) + 1, method
         self.stage_seconds = [self.total(*_OF_STAGES, stage=stage) for stage in range(len(mapping))]
         self.idle_share = max(1 - self.share(*_WORK), 0.0)

@@ -8,16 +8,17 @@ import ipujax.data
 FOLDER = Path(ipujax.data.__file__).parent
 
 
-def test_it_stands_alone_and_starts_no_backend():
-    # Imported under another name, so that the parent package's imports do not count.
+def test_it_needs_only_the_checks_and_starts_no_backend():
+    # The parent package is an empty one here, so that its own imports do not count.
     program = f"""
-import importlib.util, sys
-spec = importlib.util.spec_from_file_location("alone", {str(FOLDER / "__init__.py")!r})
-data = sys.modules["alone"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(data)
+import sys, types
+sys.modules["ipujax"] = types.ModuleType("ipujax")
+sys.modules["ipujax"].__path__ = [{str(FOLDER.parent)!r}]
 import jax, numpy
+from ipujax import data
 list(data.Batches(numpy.arange(4), 2, shuffle=True))
-assert not {{"ipujax", "pooch"}} & set(sys.modules)
+assert {{name.split(".")[1] for name in sys.modules if name.startswith("ipujax.")}} == {{"data", "_checks", "_paths"}}
+assert "pooch" not in sys.modules
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -137,6 +137,14 @@ def test_a_host_that_waits_for_a_device_is_not_blamed():
     assert drawn == [("host", 0, 1), ("forward", 1, 3), ("host", 7, 8), ("backward", 8, 9)]
 
 
+def test_a_task_that_is_seen_to_end_with_the_one_before_is_kept():
+    schedule = make_schedule("gpipe", (0,), 1)
+    laps = [Lap(0, Job((task.phase,), 0), unblocked=0, handed=0, finished=3) for task in schedule.orders[0]]
+    bars = observed_bars(TimedUpdate(3, laps), schedule, dict.fromkeys(schedule.phases, 1))
+    kept = [(bar.activity, bar.start, bar.end) for bar in Measured(bars, 3, (0,), "").bars]
+    assert kept == [("forward", 0, 3), ("backward", 3, 3)]
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_profiling_changes_no_weight_count_or_random_state(executor):
@@ -154,9 +162,7 @@ def test_the_chrome_trace_has_every_task_once_and_in_order(executor, tmp_path):
     profile = Trainer(chain(3), mse, SGD, micro_batches=3, layout=layout).profile(pairs(6))
     events, passes = events_of(profile, tmp_path), ("forward", "backward", "weight gradient")
     tasks = Counter((e["tid"], e["name"], e["args"]["micro_batch"]) for e in events if e["cat"] in passes)
-    assert set(tasks.values()) == {1}
-    assert set(tasks) <= {(s % 2, f"stage {s} {name}", m) for s in range(3) for name in passes for m in range(3)}
-    assert len(tasks) >= 24  # the first stage's backward pass has nothing to hand on, and may take no time
+    assert tasks == {(s % 2, f"stage {s} {name}", m): 1 for s in range(3) for name in passes for m in range(3)}
     assert {"recomputation", "update", "host"} <= {event["cat"] for event in events}
     for device in range(2):
         spans = sorted((e["ts"], e["ts"] + e["dur"]) for e in events if e["tid"] == device)
