@@ -14,19 +14,17 @@ Each example in the docstrings goes on from this one:
 """
 
 from ipujax import callbacks, data, metrics, models, nn, optim, schedules
-from ipujax._devices import configure
-from ipujax._layout import Layout
-from ipujax._marks import checkpoint, stage
-from ipujax._precision import Precision
-from ipujax._reports.history import History
-from ipujax._reports.memory import Memory
-from ipujax._reports.plan import Plan
-from ipujax._reports.profile import Profile
-from ipujax._reports.stages import Stages, StageSummary
-from ipujax._reports.timeline import Timeline
-from ipujax._scan import scan
-from ipujax._trainer import Trainer
-from ipujax._weighted import Weighted
+from ipujax._compiler.marks import checkpoint, scan, stage
+from ipujax._compiler.precision import Precision
+from ipujax._planning.layout import Layout
+from ipujax._planning.reports.history import History
+from ipujax._planning.reports.memory import Memory
+from ipujax._planning.reports.plan import Plan, Stages, StageSummary
+from ipujax._planning.reports.profile import Profile
+from ipujax._planning.reports.timeline import Timeline
+from ipujax._training.trainer import Trainer
+from ipujax._util.devices import configure
+from ipujax.metrics import Weighted
 
 __all__ = [
     "History",

@@ -21,8 +21,8 @@ from contextlib import suppress
 import jax
 import numpy as np
 
-from ipujax._devices import configure
-from ipujax._limits import MOST_DEVICES
+from ipujax._util.checks import MOST_DEVICES
+from ipujax._util.devices import configure
 
 __all__: list[str] = []
 

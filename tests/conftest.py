@@ -9,7 +9,7 @@ import pytest
 from oracle import promoting
 
 import ipujax
-from ipujax._state.optimizer import as_optimizer
+from ipujax._runtime.state.optimizer import as_optimizer
 
 # Compiling dominates these tests, so they use XLA's quickest code generator. Programs that they start inherit it,
 # unless they ask for `zoo.STOCK_COMPILER`. Later versions of XLA have one generator, and refuse its flag.
@@ -26,6 +26,21 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--prefer-mpmd", action="store_true", help="executor='auto' takes mpmd however small the tasks")
+
+
+def pytest_configure(config):
+    """The tests share one compilation cache, and the programs that they start, and may kill, another.
+
+    Workers inherit the folder, and several runs can be given the same one. The user's own cache is left alone.
+    """
+    if not os.environ.get("IPUJAX_TEST_CACHE"):
+        temporary = tempfile.TemporaryDirectory()
+        config.add_cleanup(temporary.cleanup)
+        os.environ["IPUJAX_TEST_CACHE"] = temporary.name
+    folder = os.path.abspath(os.environ["IPUJAX_TEST_CACHE"])
+    jax.config.update("jax_compilation_cache_dir", f"{folder}/tests")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/programs"
 
 
 def pytest_collection_finish():
@@ -56,7 +71,7 @@ def optimizers_may_promote():
         return optax.GradientTransformationExtraArgs(*map(promoting(), as_optimizer(optimizer)))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ipujax._running.computation.as_optimizer", as_promoting_optimizer)
+        patch.setattr("ipujax._training.computation.as_optimizer", as_promoting_optimizer)
         yield
 
 
@@ -67,16 +82,6 @@ def preferred_executor(request, monkeypatch):
         monkeypatch.setattr(
             "ipujax._planning.planner.choose_executor", lambda outline, *_: "spmd" if outline.searches_line else "mpmd"
         )
-
-
-@pytest.fixture(autouse=True, scope="session")
-def private_compilation_caches():
-    """The tests share one cache, and the programs that they start, and may kill, another. The user's is left alone."""
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        jax.config.update("jax_compilation_cache_dir", f"{folder}/tests")
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", f"{folder}/programs")
-        yield
 
 
 @pytest.hookimpl(wrapper=True)

@@ -14,7 +14,7 @@ from flax import nnx
 
 import ipujax
 from ipujax import stage
-from ipujax._running.batch import as_batch
+from ipujax._training.batch import as_batch
 from ipujax.schedules import Task
 
 ROOT = Path(__file__).parent.parent
@@ -172,7 +172,8 @@ def logged_events(folder):
 
 
 QUICK_COMPILER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-# The `env` of a program that must compile as a user's does.
+QUICK_COMPILER["IPUJAX_TEST_RARE_GC"] = "1"  # read by sitecustomize.py
+# The `env` of a program that must compile, and free memory, as a user's does.
 STOCK_COMPILER = dict.fromkeys([*QUICK_COMPILER, "XLA_FLAGS"])
 
 

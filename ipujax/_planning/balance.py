@@ -1,13 +1,16 @@
-"""Moves the cuts of a chain of layers until the schedule's simulated time is as short as it gets."""
+"""Cuts a chain of layers into stages: evenly, by dynamic programming, and then to suit the schedule.
 
-from collections.abc import Collection, Iterator
+For the even cuts, a cost is a matrix whose entry [i, j] is what links i to j - 1 cost as one part.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from ipujax._executors.protocol import Pacing
-from ipujax._planning.partition import cheapest, summed
+from ipujax._runtime.protocol import Pacing
 from ipujax.schedules._simulation import Costs, duration, phase_costs
 
 Layers = tuple[int, ...]  # those that begin the later stages
@@ -21,10 +24,12 @@ _GAIN_THAT_UNBALANCES = 0.05
 
 @dataclass(frozen=True)
 class Chain:
-    """Attributes:
-    work: For each layer, the cost of its forward pass, its input's gradient and its weights' gradients.
-    sending: For each, the cost of handing its result to another stage, or of handing back that one's gradient.
-    attached: The layers that belong with the one before, such as a convolution's norm.
+    """A model as a row of layers with costs, which is all that it takes to time any cuts under any schedule.
+
+    Attributes:
+        work: For each layer, the cost of its forward pass, its input's gradient and its weights' gradients.
+        sending: For each, the cost of handing its result to another stage, or of handing back that one's gradient.
+        attached: The layers that belong with the one before, such as a convolution's norm.
     """
 
     work: np.ndarray
@@ -80,3 +85,67 @@ class Chain:
     def _unparted(self, layers: Layers) -> Layers:
         moved = tuple(layer + (layer in self.attached) for layer in layers)
         return moved if all(a < b for a, b in pairwise([0, *moved, len(self.work)])) else layers
+
+
+def summed(amounts: Sequence[float]) -> np.ndarray:
+    totals = np.concatenate([[0.0], np.cumsum(amounts, dtype=float)])
+    return totals[None, :] - totals[:, None]
+
+
+def summed_once(uses: Sequence[Mapping[str, float]]) -> np.ndarray:
+    """Like `summed`, but a thing that several links of a part use counts once."""
+    changes = np.zeros((len(uses) + 1,) * 2)
+    previous: dict[str, int] = {}
+    for link, things in enumerate(uses):
+        for thing, amount in things.items():
+            changes[previous.get(thing, -1) + 1, link + 1] += amount
+            changes[link + 1, link + 1] -= amount
+            previous[thing] = link
+    return changes.cumsum(0).cumsum(1)
+
+
+def trade_offs(
+    peaks: Sequence[np.ndarray], cut_costs: Sequence[float], memory: Sequence[np.ndarray]
+) -> Iterator[tuple[int, ...]]:
+    """Cuts into `len(memory)` parts: first the best, then the best that needs less memory, and so on.
+
+    Best means the lowest largest part in the first of `peaks`, then in the next, and last the lowest
+    total of `cut_costs`, whose entry i prices a cut before link i.
+    """
+    size = len(peaks[0])
+    allowed = [np.triu(np.ones((size, size), bool), 1) for _ in memory]
+    prices = np.broadcast_to(np.array([*cut_costs, 0.0])[:, None], (size, size))
+    while True:
+        narrowed = allowed
+        for cost in peaks:
+            lowest = _solve(cost, narrowed, np.maximum).cost
+            if lowest == np.inf:
+                return
+            narrowed = [mask & (cost <= lowest) for mask in narrowed]
+        edges = _solve(prices, narrowed, np.add).edges
+        yield edges[1:-1]
+        fullest = max(need[i, j] for need, i, j in zip(memory, edges, edges[1:], strict=False))
+        allowed = [mask & (need < fullest) for mask, need in zip(allowed, memory, strict=True)]
+
+
+def cheapest(cost: np.ndarray, parts: int) -> tuple[int, ...]:
+    """The cuts with the lowest total."""
+    return _solve(cost, [np.triu(np.ones(cost.shape, bool), 1)] * parts, np.add).edges[1:-1]
+
+
+class _Solution(NamedTuple):
+    cost: float
+    edges: tuple[int, ...]  # the start of the chain, the cuts, and its end
+
+
+def _solve(cost: np.ndarray, allowed: Sequence[np.ndarray], combine: np.ufunc) -> _Solution:
+    best = np.where(np.arange(len(cost)) == 0, 0.0, np.inf)
+    choices = []
+    for mask in allowed:
+        options = np.where(mask, combine(best[:, None], cost), np.inf)
+        choices.append(options.argmin(0))
+        best = options.min(0)
+    edges = [len(cost) - 1]
+    for choice in reversed(choices):
+        edges.append(int(choice[edges[-1]]))
+    return _Solution(float(best[-1]), tuple(reversed(edges)))

@@ -1,4 +1,4 @@
-"""A layout that the search considers, with its predicted time."""
+"""The layouts that `autoplan` considers: their predicted times, and the table that compares them."""
 
 import os
 from collections.abc import Iterator
@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 import jax
 
-from ipujax._devices import usable_cores
-from ipujax._executors.protocol import Executor
-from ipujax._graph.equations import bytes_of
-from ipujax._layout import Layout, spread_of
+from ipujax._compiler.tracing.equations import bytes_of
 from ipujax._planning.balance import Layers
 from ipujax._planning.cost import Machine
+from ipujax._planning.layout import Layout, spread_of
 from ipujax._planning.planner import Planner
+from ipujax._planning.reports.display import Table, in_bytes, in_seconds
+from ipujax._runtime.protocol import Executor
+from ipujax._util.devices import usable_cores
 from ipujax.schedules._simulation import duration
+
+OVERLAPPING_SCHEDULES = ("grouped", "1f1b", "zero_bubble")  # those that `autoplan` and a profile's advice try
+_RUNNERS_UP = 5
 
 
 @dataclass(order=True)
@@ -64,7 +68,7 @@ def predict(
     weights = max(sum({k: v for layer in stage for k, v in layer.weights.items()}.values()) for stage in stages)
     weights *= schedule.stages // schedule.devices
     moved: float = pacing.exchanges * max(stage[-1].sent_bytes for stage in stages)
-    moved += 2 * weights * ((pacing.gathers_weights and schedule.devices > 1) + (replicas - 1) / replicas)
+    moved += 2 * weights * ((pacing.is_one_program and schedule.devices > 1) + (replicas - 1) / replicas)
     exchange = moved / machine.sent_bytes_per_second + pacing.exchanges * machine.seconds_per_collective
     dispatch = pacing.dispatches * machine.seconds_per_dispatch
     seconds = max(max(own, shared) / machine.flops_per_second, dispatch) + exchange
@@ -81,3 +85,32 @@ def describe(layout: Layout) -> str:
     extra = ", recompute" if layout.recompute else ""
     extra += "".join(f", {name}={size}" for name, size in spread_of(layout).stage_mesh)
     return f"{layout.replicas} x {list(layout.device_mapping or ())}, {layout.schedule}{extra}"
+
+
+def table_of(found: list[Fitting], refused: list[Refusal], slower: list[Candidate]) -> Table:
+    best = found[0].candidate
+
+    def row(candidate: Candidate, outcome: str) -> list[str]:
+        time = candidate.seconds / best.seconds if best.seconds else 1
+        return [describe(candidate.layout), candidate.executor, f"{time:.2f}x", outcome]
+
+    def why_slower(candidate: Candidate) -> str:
+        reasons = {
+            "no faster, and less simple": candidate.seconds == best.seconds,
+            f"uses {(used := devices_used(candidate.layout))} device(s)": used < devices_used(best.layout),
+            "repeats forward passes": candidate.layout.recompute and not best.layout.recompute,
+            f"idles {candidate.bubble:.0%} of the time": candidate.bubble > best.bubble + 0.005,
+            "exchanges more": candidate.exchange_seconds > best.exchange_seconds,
+        }
+        return "; ".join(reason for reason, holds in reasons.items() if holds) or "more work on a device"
+
+    rows = []
+    for candidate, need, _, seconds in found:
+        outcome = [f"chosen: {in_bytes(need)} on the fullest device"] * (candidate is best)
+        outcome += [] if seconds is None else [f"measured {in_seconds(seconds)}"]
+        rows.append(row(candidate, "; ".join(outcome)))
+    for candidate, size, exact in refused[:_RUNNERS_UP]:
+        rows.append(row(candidate, f"over budget: needs {'' if exact else 'at least '}{in_bytes(size)}"))
+    rows += [row(candidate, why_slower(candidate)) for candidate in slower[:_RUNNERS_UP]]
+    header = ["replicas x mapping, schedule", "executor", "predicted time", "outcome"]
+    return Table("Layouts considered", header, rows, left=[header[0], header[1], header[3]])

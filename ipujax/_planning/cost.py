@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
 
-from ipujax._graph.equations import VIEWS, Atom, is_key, is_product, shape_of
-from ipujax._graph.phases import PhaseCode
+from ipujax._compiler.program import PhaseCode
+from ipujax._compiler.tracing.equations import VIEWS, Atom, is_product, shape_of
+from ipujax._util.arrays import is_key
 
 # Passes through memory, for each byte of the result. The compiler fuses elementwise work, so most takes less than one.
 _CHEAP, _DEAR, _RANDOM = 0.5, 2, 8

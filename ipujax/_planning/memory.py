@@ -1,14 +1,64 @@
-"""Holds an executor's memory against a budget."""
+"""Counts what each stage holds, computes and sends, and holds an executor's memory against a budget."""
+
+from collections.abc import Mapping, Sequence
 
 import jax
+from jax.extend.core import Var
 
-from ipujax._executors.protocol import CompiledMemory, Executor
-from ipujax._graph.equations import bytes_of
-from ipujax._layout import Layout, budget_bytes
-from ipujax._planning.stages import summarise_stages
-from ipujax._reports.display import in_bytes
-from ipujax._reports.memory import Details, Memory
-from ipujax.schedules._lookup import name_of
+from ipujax._compiler.program import StagedProgram
+from ipujax._compiler.tracing.equations import bytes_of, shape_of
+from ipujax._planning.cost import flops
+from ipujax._planning.layout import Layout, budget_bytes
+from ipujax._planning.reports.display import in_bytes
+from ipujax._planning.reports.memory import Details, Memory
+from ipujax._planning.reports.plan import StageSummary
+from ipujax._runtime.executors import pacing_for
+from ipujax._runtime.protocol import CompiledMemory, Executor, Pacing
+from ipujax.schedules._lookup import make_schedule
+from ipujax.schedules._tasks import Kind, Phase
+
+TiedPaths = Mapping[str, Sequence[str]]  # for a tied weight, its paths in the order in which the loss first reads them
+
+
+def weight_names(program: StagedProgram, tied: TiedPaths) -> list[dict[Var, str]]:
+    """For each stage, the paths of the weights that its phases read.
+
+    The stages that share a tied weight share out its paths in order, so the first and the last have theirs.
+    """
+    by_stage: list[dict[Var, str]] = [{} for phase in program.phases if phase.kind is Kind.FORWARD]
+    for phase in program.serial_order:
+        by_stage[phase.stage] |= program.traced.weight_names(program.phases[phase].inputs)
+    for name, paths in tied.items():
+        readers = [own for own in by_stage if name in own.values()]
+        for rank, own in enumerate(readers):
+            path = paths[rank * (len(paths) - 1) // max(len(readers) - 1, 1)]
+            own |= {var: path for var in own if own[var] == name}
+    return by_stage
+
+
+def summarise_stages(
+    program: StagedProgram, mapping: Sequence[int], tied: TiedPaths | None = None
+) -> list[StageSummary]:
+    summaries, names = [], weight_names(program, tied or {})
+    for stage, device in enumerate(mapping):
+        own = [program.phases.get(Phase(kind, stage)) for kind in Kind]
+        used = {name: shape_of(var) for var, name in names[stage].items()}
+        stores = program.phases[Phase(Kind.FORWARD, stage)].stores
+        sizes = {link: bytes_of(map(shape_of, atoms)) for link, atoms in stores.items()}
+        forward, backward, late = (flops(code.equations) if code else 0 for code in own)
+        summaries.append(
+            StageSummary(
+                device=device,
+                weights={name: bytes_of([shape]) for name, shape in used.items()},
+                parameters=sum(shape.size for shape in used.values()),
+                forward_flops=forward,
+                backward_flops=backward,
+                weight_gradient_flops=late,
+                sent_bytes=sum(size for link, size in sizes.items() if not link.is_stash),
+                activation_bytes=sum(size for link, size in sizes.items() if link.is_stash),
+            )
+        )
+    return summaries
 
 
 def stage_needs(executor: Executor) -> list[dict[str, int]]:
@@ -66,8 +116,8 @@ def require_fit(executor: Executor, layout: Layout, updates: int = 1) -> None:
     stage = sizes.index(max(sizes))
     largest = sorted(uses, key=lambda use: -uses[use])[:3]
     own = ", ".join(f"{use} {in_bytes(size)}" for use, size in needs[stage].items() if size)
-    remedy = _remedy(largest[0], layout, updates)
-    if executor.pacing.executor == "spmd" and executor.pacing.schedule.devices > 1:
+    remedy = _remedy(largest[0], layout, executor.pacing, updates)
+    if executor.pacing.is_one_program and executor.pacing.schedule.devices > 1:
         remedy += ", or leave lock-step with Layout(executor='mpmd')"
     raise ValueError(
         f"This layout does not fit: a device needs {'' if 'scratch' in uses else 'at least '}{in_bytes(total)} "
@@ -77,12 +127,14 @@ def require_fit(executor: Executor, layout: Layout, updates: int = 1) -> None:
     )
 
 
-def _remedy(use: str, layout: Layout, updates: int) -> str:
+def _remedy(use: str, layout: Layout, pacing: Pacing, updates: int) -> str:
     split = "split the model over more devices with Layout(split=n)"
     smaller = "use smaller micro-batches"
     if use == "stash":
         changes = ["set Layout(recompute=True)"] * (not layout.recompute)
-        changes += ["use schedule='1f1b'"] * (name_of(layout.schedule) not in ("1f1b", "interleaved", "sequential"))
+        thrifty = make_schedule("1f1b", pacing.schedule.mapping, pacing.schedule.micro_batches)
+        depths = pacing_for(pacing.executor, thrifty, layout.recompute).stash_depths
+        changes += ["use schedule='1f1b'"] * (max(depths) < max(pacing.stash_depths))
         return " or ".join([*changes, smaller])
     if use in ("optimizer", "ema"):
         shard = ["set shard_optimizer_state=True"] * (layout.replicas > 1 and not layout.shard_optimizer_state)

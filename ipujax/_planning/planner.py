@@ -1,7 +1,7 @@
 """Makes the executor of one traced micro-batch under any layout, choosing the cuts where the layout asks."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -9,32 +9,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax._executors import make_executor, pacing_for
-from ipujax._executors.choice import choose_executor
-from ipujax._executors.devices import choose_devices
-from ipujax._executors.protocol import Executor, Pacing
-from ipujax._graph.derivatives import Differentiated, differentiate
-from ipujax._graph.equations import FlatJaxpr, bytes_of
-from ipujax._graph.placement import Placement, place_by_marks
-from ipujax._graph.slicing import slice_phases
-from ipujax._graph.split import Cut, Splitter
-from ipujax._graph.staged import StagedProgram
-from ipujax._graph.traced import Traced
-from ipujax._layout import Layout, budget_bytes, executor_of, mapping_for, per_replica, spread_of
-from ipujax._planning.balance import Chain, Layers
+from ipujax._compiler.partitioning.partition import Partition, partition_by_marks
+from ipujax._compiler.partitioning.split import Cut, Splitter
+from ipujax._compiler.phases.derivatives import Differentiated, differentiate
+from ipujax._compiler.phases.slicing import slice_phases
+from ipujax._compiler.precision import overflow_in_training
+from ipujax._compiler.program import StagedProgram
+from ipujax._compiler.rewrites.autodiff import merge_repeated_outputs, pin_compared_values
+from ipujax._compiler.rewrites.cpu import speed_up_matmuls
+from ipujax._compiler.rewrites.precision import apply_overflow, apply_precision
+from ipujax._compiler.traced import Traced
+from ipujax._compiler.tracing.equations import FlatJaxpr, bytes_of
+from ipujax._planning.balance import Chain, Layers, summed, summed_once, trade_offs
 from ipujax._planning.cost import Machine, flops
-from ipujax._planning.memory import bytes_needed
-from ipujax._planning.partition import summed, summed_once, trade_offs
-from ipujax._planning.stages import summarise_stages
-from ipujax._precision import overflow_in_training
-from ipujax._reports.stages import StageSummary
-from ipujax._rewrites.cpu import speed_up_matmuls
-from ipujax._rewrites.extremes import pin_compared_values
-from ipujax._rewrites.overflow import apply_overflow
-from ipujax._rewrites.precision import apply_precision
-from ipujax._rewrites.repeats import merge_repeated_outputs
-from ipujax._state.outline import StateOutline
-from ipujax._state.store import Storage
+from ipujax._planning.layout import Layout, budget_bytes, executor_of, mapping_for, per_replica, spread_of
+from ipujax._planning.memory import bytes_needed, summarise_stages
+from ipujax._planning.reports.plan import StageSummary
+from ipujax._runtime.devices import choose_devices
+from ipujax._runtime.executors import choose_executor, make_executor, pacing_for
+from ipujax._runtime.protocol import Executor, Pacing
+from ipujax._runtime.state.outline import StateOutline
+from ipujax._runtime.state.store import Storage
 from ipujax.schedules._lookup import make_schedule
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._tasks import Kind, Phase
@@ -48,15 +43,19 @@ class Passes(NamedTuple):
 
 
 class Planner:
-    """Args:
-    present: Where the state is now, if its executors should leave it there.
+    """Takes one traced micro-batch to an executor: it cuts, differentiates, rewrites and slices it as a layout asks.
+
+    It remembers the layers' costs and each cut's derivatives, so that a search can try many layouts cheaply.
+
+    Args:
+        present: Where the state is now, if its executors should leave it there.
     """
 
     def __init__(
         self,
         traced: Traced,
         outline: StateOutline,
-        aliases: dict[str, set[str]],
+        aliases: Mapping[str, set[str]],
         micro_batches: int,
         present: Storage | None = None,
     ) -> None:
@@ -77,9 +76,9 @@ class Planner:
     @cached_property
     def _layer_by_layer(self) -> StagedProgram:
         """Each layer as a stage of its own, with its backward pass split."""
-        placement = self.splitter.place(self.starts[1:], len(self.starts))
-        codes = slice_phases(differentiate(placement, rewrite=None), (), split_backward=True)
-        return StagedProgram(placement.traced, codes)
+        partition = self.splitter.partition(self.starts[1:], len(self.starts))
+        codes = slice_phases(differentiate(partition, rewrite=None), (), split_backward=True)
+        return StagedProgram(partition.traced, codes)
 
     @cached_property
     def layers(self) -> list[StageSummary]:
@@ -120,10 +119,10 @@ class Planner:
         if self.traced.training and layout.replicas > 1:
             self._check_replicated_state(layout.replicas)
         if layout.split is None:
-            placement = place_by_marks(self.traced)
+            partition = partition_by_marks(self.traced)
             if not self.traced.training:
-                placement = replace(placement, count=max(placement.count, at_least))
-            return self._assemble(layout, self._differentiate(placement, _platform(layout, placement.count)))
+                partition = replace(partition, count=max(partition.count, at_least))
+            return self._assemble(layout, self._differentiate(partition, _platform(layout, partition.count)))
         if not isinstance(layout.split, int):
             cuts = self.splitter.cuts_at(layout.split)
             if self.traced.training and cuts and self._has_no_work_before(cuts[0]):
@@ -159,11 +158,11 @@ class Planner:
     def build_at(self, layout: Layout, cuts: Cuts, stages: int) -> Executor:
         platform = _platform(layout, stages)
         if (key := (cuts, stages, platform)) not in self._passes:
-            self._passes[key] = self._differentiate(self.splitter.place(cuts, stages), platform)
+            self._passes[key] = self._differentiate(self.splitter.partition(cuts, stages), platform)
         return self._assemble(layout, self._passes[key])
 
-    def _differentiate(self, placement: Placement, platform: str) -> Passes:
-        return Passes(placement.traced, differentiate(placement, partial(self._rewrite, platform)))
+    def _differentiate(self, partition: Partition, platform: str) -> Passes:
+        return Passes(partition.traced, differentiate(partition, partial(self._rewrite, platform)))
 
     def _rewrite(self, platform: str, flat: FlatJaxpr) -> FlatJaxpr:
         precision = self.outline.rule.precision
@@ -197,7 +196,7 @@ class Planner:
                 return iter([tuple(range(1, len(self.starts)))])
             raise ValueError(
                 f"split={stages} needs {stages} layers to cut between, but the loss passes through "
-                f"{len(self.starts)}. Use fewer stages.{self.splitter.stacked_remedy()}"
+                f"{len(self.starts)}. Use fewer stages.{self.splitter.why_so_few_layers()}"
             )
         pacing, layers = self.pacing(layout, stages), self.layers
         weights = summed_once([layer.weights for layer in layers])

@@ -8,24 +8,38 @@ from itertools import islice, product
 
 import jax
 
-from ipujax._executors.homes import REPLICA, STAGE
-from ipujax._executors.protocol import Executor
-from ipujax._graph.equations import bytes_of
-from ipujax._layout import Layout, budget_bytes, executor_of, spread_of
+from ipujax._compiler.tracing.equations import bytes_of
 from ipujax._planning.balance import Layers
-from ipujax._planning.candidates import Candidate, Fitting, Refusal, describe, devices_used, predict
-from ipujax._planning.comparison import table_of
+from ipujax._planning.candidates import (
+    OVERLAPPING_SCHEDULES,
+    Candidate,
+    Fitting,
+    Refusal,
+    describe,
+    devices_used,
+    predict,
+    table_of,
+)
+from ipujax._planning.layout import Layout, budget_bytes, executor_of, spread_of
 from ipujax._planning.memory import fullest_count, measure_memory
 from ipujax._planning.planner import Planner
-from ipujax._reports.display import Table, in_bytes
+from ipujax._planning.reports.display import Table, in_bytes
+from ipujax._runtime.devices import REPLICA, STAGE
+from ipujax._runtime.executors import executor_with, is_one_program
+from ipujax._runtime.protocol import Executor
 
 _MOST_TIMED_ALIKE = 2  # with the same replicas and devices, since those differ too little to be worth more
 
 
 class Search:
-    """Args:
-    devices: The most that a layout may use.
-    tell: Takes a line of progress.
+    """The search behind `autoplan`.
+
+    Candidates wait in a queue, ordered by predicted time. Only the one at its head gets dearer work: a bound on its
+    memory, then tuned cuts, and then compiling. If it does not fit, it goes back with its next smaller cuts.
+
+    Args:
+        devices: The most that a layout may use.
+        tell: Takes a line of progress.
     """
 
     def __init__(self, planner: Planner, devices: int, platform: str, tell: Callable[[str], None]) -> None:
@@ -33,17 +47,17 @@ class Search:
         self._refused: list[Refusal] = []
         self._queue: list[Candidate] = []
 
-    def run(self, base: Layout, timed: int, clock: Callable[[Executor], float]) -> tuple[Layout, Table]:
+    def run(self, base: Layout, timed: int, measure: Callable[[Executor], float]) -> tuple[Layout, Table]:
         """The layout, and a table of it and its rivals. `base` gives the options that are not searched.
 
-        So many of the best are `timed` with the `clock`, which then decides.
+        So many of the best are `timed` with `measure`, which then decides.
         """
         for start in _with_last_resorts(self._planner, base, self._devices):
             found = []
             for fitting in islice(self._those_that_fit(start), max(timed, 1)):
                 if timed:
                     self._tell(f"Timing {describe(fitting.candidate.layout)}")
-                found.append(fitting._replace(measured_seconds=clock(fitting.executor)) if timed else fitting)
+                found.append(fitting._replace(measured_seconds=measure(fitting.executor)) if timed else fitting)
             if found:
                 found.sort(key=lambda fitting: fitting.measured_seconds or 0)
                 return self._named(found[0].candidate), table_of(found, self._refused, sorted(self._queue))
@@ -70,9 +84,8 @@ class Search:
             candidate = heapq.heappop(self._queue)
             layout = candidate.layout
             # Recomputation is only worth timing where nothing fits without it.
-            if alike[shape := (layout.replicas, devices_used(layout))] >= (
-                1 if layout.recompute else _MOST_TIMED_ALIKE
-            ):
+            shape, most = (layout.replicas, devices_used(layout)), 1 if layout.recompute else _MOST_TIMED_ALIKE
+            if alike[shape] >= most:
                 continue
             if budget is not None and (need := _even_share(planner, layout)) > budget:  # then no other cuts can help
                 self._refused.append(Refusal(candidate, need, exact=False))
@@ -111,10 +124,10 @@ class Search:
 def _with_last_resorts(planner: Planner, base: Layout, devices: int) -> Iterator[Layout]:
     """The base, then the executor that needs less memory, and then ever larger stage meshes."""
     yield base
-    if base.executor == "spmd" or planner.outline.searches_line:
+    if is_one_program(base.executor) or planner.outline.searches_line:
         return
     if executor_of(base) == "auto":
-        yield replace(base, executor="mpmd")
+        yield replace(base, executor=executor_with(one_program=False))
     if base.stage_mesh is None:
         [axis, *_] = [name for name in planner.outline.annotated_axes if name not in (REPLICA, STAGE)] or ["model"]
         yield from (replace(base, stage_mesh={axis: 2**power}) for power in range(1, devices.bit_length()))
@@ -137,7 +150,7 @@ def _layouts(planner: Planner, base: Layout, devices: int) -> Iterator[Layout]:
         line = tuple(range(depth))
         shapes = [("sequential", line)]
         if depth > 1:
-            shapes = [(name, line) for name in ("grouped", "1f1b", "zero_bubble", "sequential")]
+            shapes = [(name, line) for name in (*OVERLAPPING_SCHEDULES, "sequential")]
             shapes += [("1f1b", line * 2), ("zero_bubble", line + line[::-1])]
         else:  # on one device, stages serve only to be recomputed
             shapes += [("sequential", line * stages) for stages in (2, 4)]

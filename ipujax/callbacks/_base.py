@@ -5,19 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from ipujax._trainer import Trainer
+from ipujax._training.trainer import Trainer
 
 Logs = Mapping[str, Any]
 
 
 class Callback:
-    """Subclass it, or give any object some of these methods. Returning True stops the training.
+    """What `fit` calls as it goes. Subclass it, or give any object some of these methods.
 
-    Updates and epochs count from 1 over the trainer's life. With `updates_per_execution` above 1,
-    `on_update` runs for each update once the whole device call has ended, and so does a stop.
+    Returning True stops the training. Updates and epochs count from 1 over the trainer's life. With
+    `updates_per_execution` above 1, `on_update` runs for each update once the whole device call has ended, and so
+    does a stop.
 
     To survive resuming, add `get_state()`, which returns JSON data, and `set_state(state)`. A hook that
-    raises is called again when the run is resumed, with the state from before it.
+    raises is called again when the run is resumed, with the state from before it. See also `StateIdentity`
+    and `KeptModel`.
 
     Example:
         >>> class StopWhenGood(ipujax.callbacks.Callback):
@@ -26,9 +28,6 @@ class Callback:
         >>> trainer.fit([batch] * 10, callbacks=[StopWhenGood()], progress=False).per_update["loss"]
         [1.0, 0.0625]
     """
-
-    _is_log = False  # its state is a place in a file, which `fit` notes before the first checkpoint too
-    _subject_of_state = ""  # a saved state goes only to a callback with the same
 
     def on_start(self, trainer: Trainer) -> bool | None:
         """Before the first update, and after any resuming."""

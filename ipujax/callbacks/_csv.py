@@ -10,10 +10,10 @@ import os
 import warnings
 from typing import TypedDict
 
-from ipujax._checks import one_of
-from ipujax._hosts import is_first
-from ipujax._paths import local_path
-from ipujax._trainer import Trainer
+from ipujax._training.fit.hooks import StateIdentity
+from ipujax._training.trainer import Trainer
+from ipujax._util.checks import local_path, one_of
+from ipujax._util.hosts import is_first
 from ipujax.callbacks._base import Callback, Logs, as_scalars
 
 
@@ -34,11 +34,9 @@ class CSVLogger(Callback):
         ['epoch,update,loss', '1,1,1.0', '2,2,0.0625']
     """
 
-    _is_log = True
-
     def __init__(self, path: str | os.PathLike[str], *, every: str = "epoch") -> None:
         self._path, self._every = local_path("CSVLogger's path", path), one_of("every", every, ("epoch", "update"))
-        self._subject_of_state = f"every {every}"
+        self.state_identity = StateIdentity(f"every {every}", is_log=True)
         self._end: _CsvEnd | None = None
         self._must_rewind = False
 

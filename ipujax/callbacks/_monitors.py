@@ -7,9 +7,10 @@ from typing import TypedDict
 
 import numpy as np
 
-from ipujax._checks import flag, one_of, whole_number
-from ipujax._fit.checkpoints import KeptModel
-from ipujax._trainer import Trainer
+from ipujax._training.fit.checkpoints import KeptModel
+from ipujax._training.fit.hooks import StateIdentity
+from ipujax._training.trainer import Trainer
+from ipujax._util.checks import flag, one_of, whole_number
 from ipujax.callbacks._base import Callback, Logs
 
 
@@ -30,7 +31,7 @@ class _Monitor(Callback):
             raise ValueError(f"min_delta must be at least 0, got {min_delta}.")
         self._monitor, self._min_delta, self._patience = monitor, min_delta, whole_number("patience", patience)
         self._sign = 1 if one_of("mode", mode, ("min", "max")) == "min" else -1
-        self._subject_of_state = f"{mode} {monitor}"
+        self.state_identity = StateIdentity(f"{mode} {monitor}")
         self._best, self._waited = math.inf, 0
 
     def close(self) -> None:
@@ -81,22 +82,19 @@ class EarlyStopping(_Monitor):
     ) -> None:
         super().__init__(monitor, patience, min_delta, mode)
         self._restore_best = flag("restore_best", restore_best)
-        self._kept: KeptModel | None = None
-        self._is_at_best = False
+        self._kept, self._is_at_best = KeptModel(), False
 
     def get_state(self) -> _CountAndUpdate:
-        return {"best": self._best, "waited": self._waited, "update": self._kept.update if self._kept else None}
+        return {"best": self._best, "waited": self._waited, "update": self._kept.update}
 
     def set_state(self, state: _CountAndUpdate | Sequence[float]) -> None:
         if isinstance(state, Sequence):  # from a checkpoint that knew only whether its own weights were the best
-            self._best, self._waited, self._is_at_best, self._kept = state[0], int(state[1]), bool(state[2]), None
-        else:
-            self._best, self._waited = state["best"], state["waited"]
-            self._kept = None if state["update"] is None else KeptModel(state["update"])
+            self._is_at_best, state = bool(state[2]), {"best": state[0], "waited": int(state[1]), "update": None}
+        self._best, self._waited, self._kept = state["best"], state["waited"], KeptModel(state["update"])
 
     def close(self) -> None:
         super().close()
-        self._kept, self._is_at_best = None, False
+        self._kept, self._is_at_best = KeptModel(), False
 
     def on_start(self, trainer: Trainer) -> bool:
         if self._is_at_best and self._best < math.inf:
@@ -109,14 +107,15 @@ class EarlyStopping(_Monitor):
         return self._has_waited_enough
 
     def on_end(self, trainer: Trainer) -> None:
-        if self._restore_best and not (self._kept and trainer._checkpoints.go_back_to(self._kept)):
+        if self._restore_best and self._kept.update != trainer.updates and not self._kept.restore(trainer):
             cause = (
                 "the best epoch's checkpoint is gone" if self._best < math.inf else "no epoch has had a finite score"
             )
             warnings.warn(f"restore_best has no model, as {cause}. The last weights stay.", stacklevel=2)
 
     def _keep(self, trainer: Trainer) -> None:
-        self._kept = trainer._checkpoints.keep(instead_of=self._kept, copy_if_unsaved=self._restore_best)
+        if not self._kept.keep(trainer, copy=False) and self._restore_best:
+            self._kept.keep(trainer)
 
 
 class ReduceOnPlateau(_Monitor):
@@ -154,7 +153,7 @@ class ReduceOnPlateau(_Monitor):
         if not minimum >= 0:
             raise ValueError(f"minimum must be at least 0, got {minimum}.")
         self._name, self._factor, self._minimum = name, factor, minimum
-        self._subject_of_state += f", {name}"
+        self.state_identity = StateIdentity(f"{mode} {monitor}, {name}")
 
     def get_state(self) -> _Count:
         return {"best": self._best, "waited": self._waited}
@@ -164,10 +163,10 @@ class ReduceOnPlateau(_Monitor):
 
     def on_start(self, trainer: Trainer) -> None:
         try:
-            trainer._runner.hyperparameters.require_assignable(self._name)
+            trainer.hyperparameters[self._name] = value = trainer.hyperparameters[self._name]  # is it assignable?
         except (KeyError, ValueError) as error:
             raise ValueError(f"ReduceOnPlateau has nothing to lower. {error.args[0]}") from None
-        if np.asarray(trainer.hyperparameters[self._name]).dtype.kind != "f":
+        if np.asarray(value).dtype.kind != "f":
             raise ValueError(
                 f"ReduceOnPlateau cannot lower {self._name!r}, which holds whole numbers. Give it to "
                 "inject_hyperparams with a decimal point, as in 1.0."

@@ -13,9 +13,10 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
-from ipujax._hosts import is_first
-from ipujax._paths import is_url
-from ipujax._trainer import Trainer
+from ipujax._training.fit.hooks import StateIdentity
+from ipujax._training.trainer import Trainer
+from ipujax._util.checks import is_url
+from ipujax._util.hosts import is_first
 from ipujax.callbacks._base import Callback, Logs, as_scalars
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class TensorBoard(Callback):
         1
     """
 
-    _is_log = True
+    state_identity = StateIdentity(is_log=True)
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         try:

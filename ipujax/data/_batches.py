@@ -6,10 +6,9 @@ from typing import Generic, Self, TypeVar
 import jax
 import numpy as np
 
-from ipujax._checks import whole_number
+from ipujax._util.checks import whole_number
 
 from ._errors import DataError
-from ._order import permutation
 
 Batch = TypeVar("Batch")
 
@@ -176,3 +175,10 @@ def _flatten(arrays: object) -> tuple[list[np.ndarray], jax.tree_util.PyTreeDef]
         names.append(name)
         leaves.append(array)
     return leaves, structure
+
+
+def permutation(rows: int, seed: int, draw: int) -> np.ndarray:
+    """Returns permutation number `draw` of `range(rows)` for this seed."""
+    # NumPy freezes RandomState's streams but not Generator's, and a checkpoint may outlive an upgrade.
+    bits = np.random.MT19937(np.random.SeedSequence(seed, spawn_key=(draw,)))
+    return np.random.RandomState(bits).permutation(rows)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax._checks import whole_number
+from ipujax._util.checks import whole_number
 
+from ._batches import permutation
 from ._errors import DataError
 from ._files import PathLike, cache_folder, download, environment_folder, existing_path
-from ._order import permutation
 from ._review_files import is_archive, read_archive, read_folder
 from ._table import read_table
 
@@ -35,11 +35,7 @@ class LabelledTexts(NamedTuple):
 
 
 def imdb_reviews(
-    path: PathLike | None = None,
-    *,
-    seed: int = 0,
-    text_column: str | None = None,
-    label_column: str | None = None,
+    path: PathLike | None = None, *, seed: int = 0, text_column: str | None = None, label_column: str | None = None
 ) -> tuple[LabelledTexts, LabelledTexts]:
     """Loads the IMDB reviews, or a table of texts with two classes.
 

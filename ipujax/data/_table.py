@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ._columns import HEADER_LINES, LABEL_ADVICE, Columns, find_columns, label_value, trimmed
 from ._errors import DataError
-from ._lines import MAX_ROW_CHARACTERS, Lines
+from ._text import MAX_ROW_CHARACTERS, Lines
 
 # Below the csv module's default limit, which belongs to the whole process and so is left alone.
 MAX_FIELD_CHARACTERS = 100_000

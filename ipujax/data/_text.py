@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import charset_normalizer
@@ -13,6 +14,7 @@ from ._files import MAX_TOTAL_BYTES, PathLike, existing_path, open_data, too_lar
 _UNMARKED = ["utf_16_le", "utf_16_be"]
 _ENCODINGS = ["utf_32", "utf_16", *_UNMARKED, "utf_8", "cp1252"]
 _SAVE = "Save it as UTF-8."
+MAX_ROW_CHARACTERS = 1_000_000
 
 
 def read_text(path: PathLike, *, replace_stray_bytes: bool = False) -> str:
@@ -84,3 +86,19 @@ def _mixture(content: bytes, is_cp1252: bool) -> str | None:
     if utf8:
         return f"line {other}: the text is not UTF-8, though line {utf8} is, so the encoding is ambiguous"
     return None if is_cp1252 else f"line {other}: the text is neither UTF-8 nor Windows-1252"
+
+
+class Lines:
+    """The file is read once, and each iteration starts at its first line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._text = path, read_text(path)
+
+    def __iter__(self) -> Iterator[str]:
+        for number, line in enumerate(re.finditer(".*\n|.+", self._text), 1):
+            if line.end() - line.start() > MAX_ROW_CHARACTERS:
+                raise DataError(
+                    f"{self.path}, line {number}: the line is over the limit of {MAX_ROW_CHARACTERS:,} "
+                    "characters. Put each text on a row of its own, and shorten the longest."
+                )
+            yield line.group()

@@ -12,8 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from ipujax._checks import whole_number
-from ipujax._paths import local_path
+from ipujax._util.checks import local_path, whole_number
 
 from ._errors import DataError
 from ._files import PathLike

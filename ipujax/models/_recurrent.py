@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from ipujax._checks import one_of, whole_number
-from ipujax._marks import stage
+from ipujax._compiler.marks import stage
+from ipujax._util.checks import one_of, whole_number
 from ipujax.nn import LSTM
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from ipujax._marks import stage
+from ipujax._compiler.marks import stage
 
 
 class FashionCNN(nnx.Module):

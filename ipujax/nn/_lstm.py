@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ipujax._checks import flag, whole_number
-from ipujax._scan import scan_segments
+from ipujax._compiler.marks import scan_segments
+from ipujax._util.checks import flag, whole_number
 from ipujax.nn._passes import Given, State
 from ipujax.nn._recurrence import recur
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from ipujax._fusible import fusible
+from ipujax._compiler.fusible import fusible
 from ipujax.nn._passes import Given, Incoming, Kept, State, backward, forward, rebuild
 
 Results = tuple[State, jax.Array | None]  # the last (h, c), and every h if they are wanted

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ipujax._checks import one_of, whole_number
+from ipujax._util.checks import one_of, whole_number
 from ipujax.optim._trees import cast_like, widen
 
 REDUCTIONS = ("running_mean", "mean", "sum")
@@ -82,9 +82,7 @@ def accumulate(
         chex.assert_trees_all_equal_shapes(updates, state.total)
         seen = state.micro_batch.astype(float)
         total = jax.tree.map(
-            lambda a, g: add_gradient(reduction, a, g, seen=seen, weight=1.0, count=count),
-            state.total,
-            updates,
+            lambda a, g: add_gradient(reduction, a, g, seen=seen, weight=1.0, count=count), state.total, updates
         )
         zeros = optax.tree.zeros_like(total)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ipujax._checks import one_of
+from ipujax._util.checks import one_of
 from ipujax.optim._trees import widen
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ipujax._checks import whole_number
+from ipujax._util.checks import whole_number
 from ipujax.optim._trees import all_finite, cast_like, widen
 
 Leaf = TypeVar("Leaf")
@@ -138,10 +138,7 @@ class AutomaticScale:
             f"initial * increase_factor must be below maximum ({self.maximum}), or the scale cannot rise.",
         )
         _require(0 <= self.ratio_threshold < 1, f"ratio_threshold must be in [0, 1), got {self.ratio_threshold}.")
-        _require(
-            self.histogram_bin_edge > 0,
-            f"histogram_bin_edge must be positive, got {self.histogram_bin_edge}.",
-        )
+        _require(self.histogram_bin_edge > 0, f"histogram_bin_edge must be positive, got {self.histogram_bin_edge}.")
 
     def adjust(
         self, state: ScaleState[jax.Array], finite: jax.Array, half_gradients: optax.Updates

@@ -5,7 +5,7 @@ Each picture has a row for each device. It shows a task as its kind and its micr
 
 from collections.abc import Sequence
 
-from ipujax.schedules._tasks import Kind, Orders, Task
+from ipujax.schedules._tasks import Kind, Orders, ScheduleFunction, Task
 
 F, B = Kind.FORWARD, Kind.BACKWARD
 
@@ -23,7 +23,7 @@ def grouped(mapping: Sequence[int], micro_batches: int) -> Orders:
         >>> [task.kind.value for task in ipujax.schedules.grouped([0, 1], 3)[0]]
         ['F', 'F', 'F', 'B', 'B', 'B']
     """
-    return in_order_of(training_steps("grouped", len(mapping), micro_batches), mapping)
+    return in_order_of(training_steps(grouped, len(mapping), micro_batches), mapping)
 
 
 def interleaved(mapping: Sequence[int], micro_batches: int) -> Orders:
@@ -39,7 +39,7 @@ def interleaved(mapping: Sequence[int], micro_batches: int) -> Orders:
         >>> [task.kind.value for task in ipujax.schedules.interleaved([0, 1], 3)[0]]
         ['F', 'F', 'B', 'F', 'B', 'B']
     """
-    return in_order_of(training_steps("interleaved", len(mapping), micro_batches), mapping)
+    return in_order_of(training_steps(interleaved, len(mapping), micro_batches), mapping)
 
 
 def sequential(mapping: Sequence[int], micro_batches: int) -> Orders:
@@ -55,7 +55,7 @@ def sequential(mapping: Sequence[int], micro_batches: int) -> Orders:
         >>> [task.kind.value for task in ipujax.schedules.sequential([0, 1], 3)[0]]
         ['F', 'B', 'F', 'B', 'F', 'B']
     """
-    return in_order_of(training_steps("sequential", len(mapping), micro_batches), mapping)
+    return in_order_of(training_steps(sequential, len(mapping), micro_batches), mapping)
 
 
 def gpipe(mapping: Sequence[int], micro_batches: int) -> Orders:
@@ -71,12 +71,15 @@ def gpipe(mapping: Sequence[int], micro_batches: int) -> Orders:
         >>> [task.kind.value for task in ipujax.schedules.gpipe([0, 1], 3)[1]]
         ['F', 'F', 'F', 'B', 'B', 'B']
     """
-    return in_order_of(training_steps("gpipe", len(mapping), micro_batches), mapping)
+    return in_order_of(training_steps(gpipe, len(mapping), micro_batches), mapping)
 
 
-def training_steps(name: str, stages: int, micro_batches: int) -> dict[Task, int]:
-    gap = {"grouped": 1, "interleaved": 2, "sequential": 2 * stages, "gpipe": 1}[name]
-    wait = micro_batches - 1 if name == "gpipe" else 0
+FORMULAS: tuple[ScheduleFunction, ...] = grouped, interleaved, sequential, gpipe
+
+
+def training_steps(formula: ScheduleFunction, stages: int, micro_batches: int) -> dict[Task, int]:
+    gap = 2 if formula is interleaved else 2 * stages if formula is sequential else 1
+    wait = micro_batches - 1 if formula is gpipe else 0
     steps = {}
     for m in range(micro_batches):
         for s in range(stages):
@@ -85,8 +88,8 @@ def training_steps(name: str, stages: int, micro_batches: int) -> dict[Task, int
     return steps
 
 
-def forward_steps(name: str, stages: int, micro_batches: int) -> dict[Task, int]:
-    gap = stages if name == "sequential" else 1
+def forward_steps(schedule: ScheduleFunction, stages: int, micro_batches: int) -> dict[Task, int]:
+    gap = stages if schedule is sequential else 1
     return {Task(F, s, m): gap * m + s for s in range(stages) for m in range(micro_batches)}
 
 

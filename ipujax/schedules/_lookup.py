@@ -1,32 +1,20 @@
 """From what `Layout(schedule=...)` was given to a checked `Schedule`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 from inspect import signature
 from itertools import islice
 from numbers import Integral
 from typing import TypeGuard
 
-from ipujax._checks import one_of
-from ipujax._limits import MOST_TASKS
-from ipujax.schedules._formulas import (
-    forward_steps,
-    gpipe,
-    grouped,
-    in_order_of,
-    interleaved,
-    sequential,
-    training_steps,
-)
+from ipujax._util.checks import MOST_TASKS, one_of
+from ipujax.schedules._formulas import FORMULAS, forward_steps, in_order_of, training_steps
 from ipujax.schedules._orders import dualpipe_v, one_f_one_b, zero_bubble
 from ipujax.schedules._schedule import Schedule
-from ipujax.schedules._tasks import Kind, Orders, Task
+from ipujax.schedules._tasks import Kind, Orders, ScheduleFunction, Task
 
-ScheduleFunction = Callable[[Sequence[int], int], Iterable[Iterable[Task]]]
-
-_FORMULAS = {"grouped": grouped, "interleaved": interleaved, "sequential": sequential, "gpipe": gpipe}
 BUILT_IN: dict[str, ScheduleFunction] = {
-    **_FORMULAS,
+    **{formula.__name__: formula for formula in FORMULAS},
     "1f1b": one_f_one_b,
     "zero_bubble": zero_bubble,
     "dualpipe_v": dualpipe_v,
@@ -66,12 +54,12 @@ def make_schedule(
             f"{micro_batches:,} micro-batches for a replica of {stages:,} stage(s) on {devices:,} device(s) are too "
             f"many: micro-batches times stages, or times devices, may be at most {MOST_TASKS:,}. Use fewer."
         )
-    if not training:
-        steps = forward_steps(name, stages, micro_batches)
-        return Schedule(name, mapping, micro_batches, in_order_of(steps, mapping), steps, training=False)
     function = BUILT_IN[schedule] if isinstance(schedule, str) else schedule
+    if not training:
+        steps = forward_steps(function, stages, micro_batches)
+        return Schedule(name, mapping, micro_batches, in_order_of(steps, mapping), steps, training=False)
     orders = _read_orders(name, function(mapping, micro_batches), devices, len(Kind) * stages * micro_batches)
-    formula = training_steps(name, stages, micro_batches) if name in _FORMULAS else None
+    formula = training_steps(function, stages, micro_batches) if function in FORMULAS else None
     return Schedule(name, mapping, micro_batches, orders, formula)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ipujax.schedules._formulas import FORMULAS, in_order_of, training_steps
 from ipujax.schedules._simulation import start_times
 from ipujax.schedules._tasks import Kind, Phase, Task
 
@@ -16,7 +17,7 @@ class Schedule:
     Attributes:
         mapping: The device of each stage.
         orders: Each device's tasks, in the order that it runs them.
-        steps: For a schedule that is defined by a formula, the step at which that puts each task.
+        formula: For a schedule that is defined by when its tasks run, and not only by their order: each one's step.
         training: Whether it has backward tasks.
     """
 
@@ -24,7 +25,7 @@ class Schedule:
     mapping: tuple[int, ...]
     micro_batches: int
     orders: Sequence[Sequence[Task]]
-    steps: Mapping[Task, int] | None = None
+    formula: Mapping[Task, int] | None = None
     training: bool = True
 
     def __post_init__(self) -> None:
@@ -35,8 +36,8 @@ class Schedule:
                 if task not in needed or given[task] > 1:
                     fault = "occurs twice" if task in needed else "is no task of this pipeline"
                     raise ValueError(f"In the schedule {self.name}, {task} {fault}. List each task once.")
-                if (home := self.mapping[task.stage]) != device:
-                    raise ValueError(f"The schedule {self.name} gives {task} to device {device}. Move it to {home}.")
+                if (own := self.mapping[task.stage]) != device:
+                    raise ValueError(f"The schedule {self.name} gives {task} to device {device}. Move it to {own}.")
         if missing := needed.difference(given):
             every = "F, B and W" if self.splits_backward else "F and B"
             raise ValueError(
@@ -67,6 +68,15 @@ class Schedule:
     def earliest_steps(self) -> dict[Task, int]:
         """When each task would start if every task took one step."""
         return {task: int(start) for task, start in start_times(self.orders, self.stages, lambda _: 1).items()}
+
+    @cached_property
+    def steps(self) -> Mapping[Task, int]:
+        """When each task runs, in as few steps as we know of for these orders. A step may have several of a device."""
+        if self.formula is not None:
+            return self.formula
+        tables = [] if self.splits_backward else (training_steps(f, self.stages, self.micro_batches) for f in FORMULAS)
+        alike = (table for table in tables if in_order_of(table, self.mapping) == self.orders)
+        return min([self.earliest_steps, *alike], key=lambda table: max(table.values()))
 
     def first_out_of_order(self, phase: Phase) -> Task | None:
         """The first task of that phase to run before one for an earlier micro-batch."""

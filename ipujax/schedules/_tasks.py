@@ -1,6 +1,6 @@
 """The units of work that a schedule orders, and how they depend on each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from itertools import groupby
 from typing import NamedTuple
@@ -52,6 +52,7 @@ class Task(NamedTuple):
 
 
 Orders = list[list[Task]]  # for each device, its tasks in the order that it runs them
+ScheduleFunction = Callable[[Sequence[int], int], Iterable[Iterable[Task]]]
 
 
 class Job(NamedTuple):
@@ -63,17 +64,6 @@ class Job(NamedTuple):
     @property
     def tasks(self) -> list[Task]:
         return [Task(*phase, self.micro_batch) for phase in self.phases]
-
-
-def job_begun_by(task: Task, fused: tuple[Phase, ...]) -> Job | None:
-    """None for a task that runs inside the job of an earlier `fused` phase."""
-    phases = fused if task.phase in fused else (task.phase,)
-    return Job(phases, task.micro_batch) if task.phase == phases[0] else None
-
-
-def recomputable(stages: int, fused: tuple[Phase, ...]) -> set[int]:
-    """A fused stage has nothing to stash, so nothing to recompute."""
-    return set(range(stages)) - {phase.stage for phase in fused}
 
 
 class Link(NamedTuple):

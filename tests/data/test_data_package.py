@@ -17,7 +17,9 @@ sys.modules["ipujax"].__path__ = [{str(FOLDER.parent)!r}]
 import jax, numpy
 from ipujax import data
 list(data.Batches(numpy.arange(4), 2, shuffle=True))
-assert {{name.split(".")[1] for name in sys.modules if name.startswith("ipujax.")}} == {{"data", "_checks", "_paths"}}
+assert {{name for name in sys.modules if name.startswith("ipujax.") and ".data" not in name}} == {{
+    "ipujax._util", "ipujax._util.checks"
+}}
 assert "pooch" not in sys.modules
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
 """

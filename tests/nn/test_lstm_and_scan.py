@@ -8,8 +8,8 @@ from oracle import assert_close
 from zoo import executor_of
 
 import ipujax
-from ipujax._fusible import fusible_p
-from ipujax._graph.equations import at_any_depth
+from ipujax._compiler.fusible import fusible_p
+from ipujax._compiler.tracing.equations import at_any_depth
 from ipujax.nn import LSTM
 
 

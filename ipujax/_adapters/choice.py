@@ -1,0 +1,87 @@
+"""Tells what kind of model it is given. Nothing outside this package asks."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeGuard
+
+import jax
+from flax import errors, nnx
+from flax.nnx.filterlib import Filter
+
+from ipujax._adapters.nnx_modules import NnxAdapter
+from ipujax._adapters.protocol import ModelAdapter
+from ipujax._adapters.pytrees import PytreeAdapter, entries_of, modules_in
+from ipujax._util.arrays import is_array
+from ipujax._util.names import leaf_names
+
+
+def adapter_for(model: object, trainable: Filter) -> ModelAdapter:
+    if modules_in(model):
+        return NnxAdapter(model, trainable)
+    if not (adapter := PytreeAdapter(model, trainable)).names.flat:
+        raise ValueError(
+            f"This {type(model).__name__} gives no arrays, so there is nothing to train or run. Pass an NNX module, a "
+            "pytree of arrays (for Linen, the result of init), or a function that returns one. Weights in a file go "
+            "into such a model with trainer.load."
+        )
+    return adapter
+
+
+def makes_model(model: object) -> TypeGuard[Callable[[], object]]:
+    """Whether it is a function of no arguments. Models can be called too, but are NNX modules or pytrees."""
+    if not callable(model) or isinstance(model, nnx.Module) or not jax.tree_util.all_leaves([model]):
+        return False
+    if _is_torch_module(model):
+        raise TypeError(
+            f"model is a PyTorch module, but ipujax runs JAX code. Write {type(model).__name__} in Flax NNX, and bring "
+            "its weights over with trainer.load, as docs/poptorch.md shows."
+        )
+    try:
+        inspect.signature(model).bind()
+    except TypeError as error:
+        raise _no_model(error) from None
+    return True
+
+
+@contextmanager
+def making_with(function: Callable[[], object]) -> Iterator[None]:
+    """Surrounds the call of a model's function. It may turn out to be a model that wants its inputs."""
+    try:
+        with nnx.use_eager_sharding(False):  # the layout places the arrays
+            yield
+    except (jax.errors.JAXTypeError, errors.TraceContextError) as error:
+        raise ValueError(
+            "The function that makes the model is traced, as by jax.jit, and that failed with the error above. Make "
+            "the nnx.Rngs inside it and keep to JAX operations, or call it yourself and pass the model."
+        ) from error
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        kinds = [own.kind for own in inspect.signature(function).parameters.values()]
+        is_object = not (inspect.isroutine(function) or isinstance(function, type | partial))
+        if inspect.Parameter.VAR_POSITIONAL in kinds or (kinds and is_object):
+            raise _no_model(error) from error
+        raise
+
+
+def _no_model(cause: Exception) -> TypeError:
+    return TypeError(
+        f"model is neither an NNX module nor a pytree of arrays, and cannot be called without arguments to make one "
+        f"({cause}). Pass a function such as `lambda: Net(nnx.Rngs(0))`. Or pass the weights as a pytree (for Linen, "
+        "the result of init), and apply them in loss_fn."
+    )
+
+
+def arrays_in(model: object) -> list[tuple[str, object, nnx.Variable]] | None:
+    """The path, the value and the kind of each array of any model. None for a mapping that may be read lazily."""
+    if _is_torch_module(model):
+        raise TypeError("source is a PyTorch module. Rename and transpose its state_dict, as docs/poptorch.md shows.")
+    tree = nnx.state(model) if modules_in(model) else model
+    if isinstance(tree, Mapping) and not isinstance(tree, nnx.State):
+        return None
+    leaves = zip(leaf_names(tree), jax.tree.leaves(tree), entries_of(tree), strict=True)
+    return [(name, leaf, own.variable) for name, leaf, own in leaves if is_array(leaf) or isinstance(tree, nnx.State)]
+
+
+def _is_torch_module(model: object) -> bool:
+    return hasattr(model, "state_dict") and hasattr(model, "named_parameters")

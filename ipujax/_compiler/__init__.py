@@ -1,0 +1,1 @@
+"""Traces a loss once, and partitions and differentiates it into a `StagedProgram`."""

@@ -1,0 +1,1 @@
+"""Gives each operation a stage, and cuts the program there."""

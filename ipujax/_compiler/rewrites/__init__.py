@@ -1,0 +1,1 @@
+"""Changes a differentiated stage: for `Precision`, for XLA's sake, and for speed on a CPU."""

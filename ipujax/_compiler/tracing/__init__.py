@@ -1,0 +1,1 @@
+"""Turns functions into flat lists of equations, and has the tools that work on those."""

@@ -1,1 +1,0 @@
-"""Takes batches through the right executor: updates, gradients, evaluation and prediction."""

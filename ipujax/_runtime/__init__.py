@@ -1,0 +1,1 @@
+"""Runs a `StagedProgram` on devices, and keeps the state that it updates."""

@@ -1,0 +1,1 @@
+"""The training state: its fields, the rule that updates it, and the arrays that store it."""

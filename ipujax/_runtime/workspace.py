@@ -1,0 +1,121 @@
+"""Runs the phases of one micro-batch on one replica's residents."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import cast
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from ipujax._compiler.phases.streaming import streaming
+from ipujax._compiler.program import PhaseCode
+from ipujax._compiler.traced import Role
+from ipujax._compiler.tracing.equations import Rule, Values, bind, read, run, shape_of
+from ipujax._runtime.micro_batches import MicroBatching, Resident, Residents
+from ipujax.schedules._tasks import Link, Phase, label_of
+
+Links = dict[Link, Sequence[jax.Array]]
+Merge = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+class Workspace:
+    """Fetches each phase's inputs, computes it, and adds what it makes to the tallies.
+
+    As it stands, every array is an entry of a dictionary. An executor that keeps some in another way overrides
+    `resident`, `rows` and `merge`, and one that computes in another way overrides `compute`.
+
+    Attributes:
+        residents: It replaces the tallies among them.
+        batch: What `rows` takes the micro-batch's rows from.
+        micro_batch: Its number among the replica's.
+        links: The stashes and messages that it is given, and those that it makes.
+    """
+
+    def __init__(
+        self,
+        batching: MicroBatching,
+        residents: Residents,
+        batch: chex.ArrayTree,
+        micro_batch: jax.Array | int,
+        links: Links,
+    ) -> None:
+        self.batching, self.residents, self.links = batching, residents, links
+        self.batch, self.micro_batch = batch, micro_batch
+
+    def resident(self, resident: Resident) -> jax.Array:
+        return self.residents[resident]
+
+    def rows(self, position: int, batch: chex.ArrayTree) -> jax.Array:
+        """One leaf of the micro-batch. A checkpointed scan calls it again for each segment, inside its loop."""
+        return cast(dict[int, jax.Array], batch)[position]
+
+    def merge(self, total: Resident, array: jax.Array, how: Merge) -> None:
+        """Replaces a gradient total by `how(total, array)`, which works element by element."""
+        self.residents[total] = how(self.residents[total], array)
+
+    def compute(self, phase: Phase, values: Values, apply: Rule) -> Collection[int]:
+        """Runs the equations. It returns the positions of any gradients that it has added on the way."""
+        run(self.batching.program.phases[phase].equations, values, apply)
+        return ()
+
+    def run(self, phases: Iterable[Phase], on_device: Callable[[Rule], Rule]) -> None:
+        """`on_device` adapts the rule that computes each equation, as `running_on` does."""
+        for phase in phases:
+            code = self.batching.program.phases[phase]
+            batch = {var: partial(self.rows, i) for var, (role, i) in code.inputs.items() if role is Role.BATCH}
+            with jax.named_scope(label_of([phase])):
+                values = self.fetch(phase)
+                added = self.compute(phase, values, on_device(streaming(batch, self.batch, code.equations)))
+                self.links |= {link: read(values, atoms) for link, atoms in code.stores.items()}
+                self.tally(phase, values, added)
+
+    def fetch(self, phase: Phase) -> Values:
+        """Everything that the phase reads."""
+        code, device = self.batching.program.phases[phase], self.batching.mapping[phase.stage]
+        values = dict(code.constants)
+        for var, (role, position) in code.inputs.items():
+            if role is Role.BATCH:
+                values[var] = self.rows(position, self.batch)
+            else:
+                array = self.resident(Resident(device, role, position))
+                values[var] = at_index(array, self.micro_batch) if role is Role.COUNTER else array
+        for link, loaded in code.loads.items():
+            values.update(zip(loaded, self.links[link], strict=True))
+        return values
+
+    def tally(self, phase: Phase, values: Values, added: Collection[int] = ()) -> None:
+        """Takes in what a phase has computed: its gradients but for those `added`, its running state and results."""
+        batching, residents = self.batching, self.residents
+        code, totals = batching.program.phases[phase], batching.totals_of(phase)
+        for total in totals:
+            if total.position not in added:
+                self.add_gradient(code, total, values)
+        for seen in dict.fromkeys(batching.seen_by[total] for total in totals):
+            residents[seen] += _weight_of(code, values)
+        for position, new in zip(code.writes, read(values, code.writes.values()), strict=True):
+            residents[Resident(batching.mapping[phase.stage], Role.RUNNING, position)] = jnp.asarray(new)
+        results = read(values, jax.tree.leaves((code.results, code.weighting)))
+        for key, new in zip(batching.results, results, strict=False):
+            residents[key] = jax.lax.dynamic_update_index_in_dim(residents[key], jnp.asarray(new), self.micro_batch, 0)
+
+    def add_gradient(self, code: PhaseCode, total: Resident, values: Values) -> None:
+        seen, gradient = self.batching.seen_by[total], code.gradients[total.position]
+        add = partial(self.batching.add, seen, seen=self.residents[seen], weight=_weight_of(code, values))
+        scatter = code.sparse_gradients.get(total.position)
+        if scatter and shape_of(gradient).dtype == self.batching.shape_of(total).dtype:
+            # The rows go straight into the total, which saves an array of the whole table's size.
+            zeros, indices, rows = map(jnp.asarray, read(values, scatter.invars))
+            [new] = bind(scatter, [add(self.resident(total), zeros), indices, add(jnp.zeros_like(rows), rows)])
+            self.merge(total, new, lambda _, new: new)
+        else:
+            self.merge(total, jnp.asarray(read(values, [gradient])[0]), add)
+
+
+def at_index(stacked: jax.Array, index: jax.Array | int) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(stacked, index, 0, keepdims=False, allow_negative_indices=False)
+
+
+def _weight_of(code: PhaseCode, values: Values) -> jax.Array | float:
+    """How much the micro-batch counts."""
+    return 1.0 if code.gradient_weight is None else jnp.asarray(read(values, [code.gradient_weight])[0], float)

@@ -1,1 +1,0 @@
-"""The training state: its fields, the rule that updates it, and the arrays that hold it."""

@@ -1,0 +1,1 @@
+"""The `Trainer`, its loop and its checkpoints."""

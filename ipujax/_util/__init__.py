@@ -1,0 +1,1 @@
+"""What every part needs: checks, signals, the machine, and agreement between processes."""

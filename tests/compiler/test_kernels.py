@@ -1,0 +1,182 @@
+"""Each kernel against the JAX code that defines it. CI also runs this file under AddressSanitizer."""
+
+import platform
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ipujax._compiler.fusible import fusible, keeping_fusibles
+from ipujax._compiler.kernels.library import load_kernels
+from ipujax._compiler.rewrites.cpu import running_on
+from ipujax._compiler.tracing.equations import bind, read, run
+from ipujax._compiler.tracing.flattening import trace
+from ipujax.nn import _passes
+
+EXTREMES = [np.nan, np.inf, -np.inf]
+CONVOLVE = partial(jax.lax.conv_general_dilated, padding="SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+FLUSHED = 4 * np.finfo("f4").tiny  # XLA flushes subnormal terms to zero, and a gradient may vanish that far
+
+
+def by_kernels(function, operands, threads, calls):
+    leaves, tree = jax.tree.flatten(operands)
+    with keeping_fusibles(True):
+        flat = trace(lambda *leaves: jax.tree.leaves(function(tree.unflatten(leaves))), leaves, final=True)
+
+    def rewritten(*leaves):
+        values = flat.constants | dict(zip(flat.inputs, leaves, strict=True))
+        run(flat.equations, values, running_on("cpu", bind))
+        return read(values, flat.outputs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(load_kernels(), "threads", threads)
+        # Also the shapes for which JAX would be chosen, as the quicker or smaller.
+        patch.setattr("ipujax._compiler.kernels.convolution._is_worthwhile", lambda _: True)
+        lowered = jax.jit(rewritten).lower(*leaves)
+    assert lowered.as_text().count("custom_call @ipujax_") >= calls
+    return lowered.compile()(*leaves)
+
+
+def check(function, operands, calls=1, tolerance=2e-5):
+    """The same bits on any number of threads, and JAX's values, with its NaNs and infinities in the same places."""
+    expected = jax.jit(function)(operands)
+    one, *more = (by_kernels(function, operands, threads, calls) for threads in (1, 2, 3))
+    for got, wanted, *others in zip(one, jax.tree.leaves(expected), *more, strict=True):
+        assert got.dtype == wanted.dtype
+        got, wanted = np.asarray(got, "f4"), np.asarray(wanted, "f4")
+        largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * largest + FLUSHED, strict=True)
+        for other in others:
+            np.testing.assert_array_equal(np.asarray(other, "f4"), got)
+    return expected
+
+
+def check_lstm(random, steps, rows, features, hidden, spoil=lambda given: given):
+    def normal(*shape, scale=1.0):
+        return (random.normal(size=shape) * scale).astype("f4")
+
+    weights = [normal(size, 4 * hidden, scale=size**-0.5) for size in (features, hidden)]
+    given = spoil(_passes.Given(*weights, normal(4 * hidden), normal(steps, rows, features), *normal(2, rows, hidden)))
+    outputs, gates, d_outputs, of_steps, of_weights = (random.random(5) < 0.7).tolist()
+
+    def all_passes(operands):
+        given, made, incoming = operands
+        kept = _passes.Kept(given.kernel, given.recurrent, given.steps, given.h, *made[2:])
+        backward = partial(_passes.backward, of_steps=of_steps, of_weights=of_weights)
+        return (
+            fusible("lstm_forward", partial(_passes.forward, outputs=outputs, gates=gates), given),
+            fusible("lstm_rebuild", _passes.rebuild, (given, made.outputs)),
+            fusible("lstm_backward", backward, (kept, incoming)),
+        )
+
+    made = jax.jit(partial(_passes.forward, outputs=True, gates=True))(given)
+    incoming = _passes.Incoming(*normal(2, rows, hidden), normal(steps, rows, hidden) if d_outputs else None)
+    check(all_passes, (given, made, incoming), calls=3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_lstm_on_odd_shapes(seed):
+    random = np.random.default_rng(seed)
+    steps, rows = [(1, 1), (530, 1), (3, 600), (70, 19), (9, 7), (5, 33)][seed]  # one chunk, several, and uneven ones
+    check_lstm(random, steps, rows, *random.choice([1, 3, 16, 37, 64, 135], 2).tolist())
+
+
+@pytest.mark.parametrize("extreme", [*EXTREMES, 1e30, 1e-40, 30.0])
+def test_the_lstm_on_extreme_inputs(extreme):
+    def spoil(given):
+        given.steps[2, 1, 3] = given.c[4, 0] = extreme
+        return given
+
+    check_lstm(np.random.default_rng(2), 4, 18, 5, 19, spoil)
+
+
+def test_the_gates_are_accurate_at_every_scale():
+    """With one step and no weights, a gate is the tanh or sigmoid of its bias."""
+    x = np.geomspace(1e-30, 50, 2000, dtype="f4") * np.resize(np.float32([1, -1]), 2000)
+    x = np.concatenate([x, np.linspace(-11, 11, 2000, dtype="f4")])
+    zeros = partial(np.zeros, dtype="f4")
+    for part in np.split(x, 8):
+        size = len(part)
+        given = _passes.Given(
+            zeros((1, 4 * size)), zeros((size, 4 * size)), np.tile(part, 4), zeros((1, 1, 1)), *zeros((2, 1, size))
+        )
+        forward = partial(fusible, "lstm_forward", partial(_passes.forward, outputs=False, gates=True))
+        sigmoid, _, tanh, _ = np.split(np.ravel(by_kernels(forward, given, 1, 1)[-1]), 4)
+        np.testing.assert_allclose(tanh, np.tanh(part.astype(float)), rtol=4e-7)
+        np.testing.assert_allclose(sigmoid, 1 / (1 + np.exp(-part.astype(float))), rtol=0, atol=1.2e-7)
+
+
+def with_gradients(convolve):
+    def all_three(operands):
+        images, kernel, d_output = operands
+        output, pullback = jax.vjp(convolve, images, kernel)
+        return output, pullback(d_output)
+
+    return all_three
+
+
+def check_convolution(random, dtype="f4", tolerance=2e-5):
+    def pair(*choices):
+        return tuple(random.choice(choices, 2).tolist())
+
+    channels, features = pair(1, 3, 8, 17, 32, 45, 70)
+    image_axes, kernel_axes = [("NHWC", "HWIO"), ("NHWC", "HWIO"), ("NCHW", "OIHW"), ("CWHN", "IWOH")][
+        random.integers(4)
+    ]
+    height, width = pair(1, 2, 5, 13, 30) if random.random() < 0.8 else (2, 150)
+    images = {"N": random.choice([1, 2, 7]), "H": height, "W": width, "C": channels}
+    kernel = dict(zip("HWIO", (*pair(1, 2, 3, 3, 5), channels, features), strict=True))
+    convolve = partial(
+        jax.lax.conv_general_dilated,
+        window_strides=pair(1, 1, 2, 3),
+        padding=[pair(-1, 0, 1, 1, 4) for _ in range(2)],
+        lhs_dilation=pair(1, 1, 1, 2),
+        rhs_dilation=pair(1, 1, 1, 2),
+        dimension_numbers=(image_axes, kernel_axes, image_axes),
+    )
+    sizes = [images[axis] for axis in image_axes], [kernel[axis] for axis in kernel_axes]
+    operands = [random.normal(size=size).astype(dtype) for size in sizes]
+    if min(height, width) < 3 and -1 in np.ravel(convolve.keywords["padding"]):  # cropped to nothing
+        return check_convolution(random, dtype, tolerance)
+    if not np.any(output := np.asarray(convolve(*operands))):  # no window meets an input
+        return check_convolution(random, dtype, tolerance)
+    check(with_gradients(convolve), (*operands, random.normal(size=output.shape).astype(dtype)), 3, tolerance)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_convolutions_and_their_gradients_on_odd_shapes(seed):
+    check_convolution(np.random.default_rng(seed))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_a_16_bit_convolution_is_rounded_once(dtype):
+    check_convolution(np.random.default_rng(0), dtype, float(jnp.finfo(dtype).eps))
+
+
+def test_a_kernels_gradient_that_is_shared_out_by_taps():
+    random = np.random.default_rng(0)
+    operands = [random.normal(size=size).astype("f4") for size in ((2, 5, 4, 300), (3, 3, 300, 70), (2, 5, 4, 70))]
+    check(with_gradients(partial(CONVOLVE, window_strides=(1, 1))), operands, calls=3)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("extreme", [*EXTREMES, 1e30])
+def test_convolutions_on_extreme_inputs(extreme, stride):
+    random = np.random.default_rng(0)
+    convolve = partial(CONVOLVE, window_strides=(stride, stride))
+    images, kernel, d_output = (
+        random.normal(size=size).astype("f4") for size in ((3, 9, 7, 5), (3, 3, 5, 6), (3, 9, 7, 6))
+    )
+    images[1, 0, 3, 2] = d_output[2, 2, 2, 1] = kernel[1, 1, 0, 5] = extreme
+    check(with_gradients(convolve), (images, kernel, d_output[:, : -(-9 // stride), : -(-7 // stride)]), calls=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else ["-O1"])
+def test_narrower_vectors(flags, monkeypatch):
+    monkeypatch.setenv("CXXFLAGS", flags)
+    for seed in range(4):
+        check_convolution(np.random.default_rng(seed))
+    check_lstm(np.random.default_rng(0), 70, 19, 37, 21)
