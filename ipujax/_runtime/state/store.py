@@ -199,12 +199,11 @@ class StateStore:
             )
         self._start_from_present_weights()
         self.replace({})
-        pending = set(sources)
-        for position, source in sources.items():
+        for index, (position, source) in enumerate(sources.items()):
             array = self.placement(position).fill(source())
-            self._unloaded |= pending  # from the first change until the last, the model is neither the old nor the new
+            if index == 0:  # from the first change until the last, the model is neither the old nor the new
+                self._unloaded.update(sources)
             self._loose[position] = array
-            pending.remove(position)
             self._unloaded.remove(position)
 
     def _start_from_present_weights(self) -> None:

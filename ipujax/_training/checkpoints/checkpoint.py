@@ -10,15 +10,14 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ipujax._adapters.protocol import ModelAdapter
 from ipujax._runtime.state.arrays import Part, StateArray
 from ipujax._runtime.state.store import StateStore
 from ipujax._runtime.state.train_state import RandomState, TrainState
-from ipujax._runtime.state.update_rule import UpdateRule
-from ipujax._training.checkpoints.loading import Offered, require_fit
+from ipujax._training.checkpoints.loading import Offered, require_loadable
 from ipujax._training.checkpoints.manifest import MODEL, Json, checksums
 from ipujax._training.checkpoints.reader import CheckpointReader
 from ipujax._training.checkpoints.writer import Contents
+from ipujax._training.computation import Computation
 from ipujax._util.hosts import say
 from ipujax._util.names import leaf_names, require_distinct
 from ipujax.optim._ema import EmaState
@@ -47,16 +46,15 @@ class StateFiles:
     checkpoint knows it by a name, such as "model/first/kernel", so that other trainers and stock Orbax can read it.
     """
 
-    adapter: ModelAdapter
-    untrainable: list[str]
-    rule: UpdateRule
+    computation: Computation
     store: StateStore
 
     def contents(self, record: Json, own_record: Json, *, frozen: bool, snapshot: bool) -> Contents:
         """What to write. Only a `snapshot` outlasts the next update. Without `frozen`, those weights are left out."""
         positions, unchanging = self._positions(), set(self.store.positions.frozen)
         arrays = dict(zip(positions, self.store.read(positions.values()), strict=True))
-        left_out = {} if frozen else {MODEL + name: arrays.pop(MODEL + name) for name in self.untrainable}
+        untrainable = () if frozen else self.computation.untrainable()
+        left_out = {MODEL + name: arrays.pop(MODEL + name) for name in untrainable}
         if snapshot:
             arrays = {name: a if positions[name] in unchanging else _Snapshot(a) for name, a in arrays.items()}
         return Contents(
@@ -70,7 +68,7 @@ class StateFiles:
     def restore(self, reader: CheckpointReader) -> None:
         """Reads and checks everything before it changes anything."""
         with closing(reader):
-            saved, scale = reader.manifest.record["settings"], self.rule.loss_scale
+            saved, scale = reader.manifest.record["settings"], self.computation.rule.loss_scale
             is_same_kind = saved["loss_scale"] == self._settings()["loss_scale"]
             keeps_scale = is_same_kind and scale is not None and not isinstance(scale, StaticScale)
             arrays = self._read(reader, lambda name: keeps_scale or not name.startswith("scale."))
@@ -89,9 +87,9 @@ class StateFiles:
         self._name_what_has_no_effect(None if fresh else reader.manifest.record.get("first_scale"))
 
     def _name_what_has_no_effect(self, saved_first_scale: float | None) -> None:
-        seed = np.asarray(jax.random.key_data(jax.random.key(self.rule.seed)))
+        seed = np.asarray(jax.random.key_data(jax.random.key(self.computation.rule.seed)))
         if not np.array_equal(self.store.read([self.store.positions.random.seed])[0].whole(), seed):
-            say(f"The checkpoint's random streams go on, so seed={self.rule.seed} has no effect.")
+            say(f"The checkpoint's random streams go on, so seed={self.computation.rule.seed} has no effect.")
         if (first := self._first_scale()) is not None and saved_first_scale not in (None, first):
             say(f"The checkpoint's loss scale goes on, so the initial scale of {first:g} has no effect.")
 
@@ -113,7 +111,7 @@ class StateFiles:
                 advice = "Build the trainer as it was when this was saved, or take what fits with trainer.load."
             array = Offered(found[name], partial(reader.whole, name)) if name in found else None
             ours = shapes[positions[name]] if name in positions else None
-            require_fit(name, array, ours, False, str(reader.path), _MISFIT + advice)
+            require_loadable(name, array, ours, str(reader.path), _MISFIT + advice, casts=False)
         own = dict(zip(left_out, self.store.read(positions[name] for name in left_out), strict=True))
         for name, checksum in checksums(own).items():
             if checksum != left_out[name].checksum:
@@ -127,7 +125,7 @@ class StateFiles:
 
     def _positions(self) -> dict[str, int]:
         """The name under which each array is saved, and its position in the store."""
-        shapes, own = self.store.shapes, self.adapter.names
+        shapes, own = self.store.shapes, self.computation.adapter.names
         weights, frozen, state = ([MODEL + name for name in group] for group in own)
         names = TrainState(
             weights=weights,
@@ -144,8 +142,10 @@ class StateFiles:
         return dict(zip(flat, jax.tree.leaves(self.store.positions._replace(ema_rate=None)), strict=True))
 
     def _first_scale(self) -> float | None:
-        return None if self.rule.loss_scale is None else float(start_scale(self.rule.loss_scale).loss_scale)
+        scale = self.computation.rule.loss_scale
+        return None if scale is None else float(start_scale(scale).loss_scale)
 
     def _settings(self) -> Json:
-        kind = None if self.rule.loss_scale is None else type(self.rule.loss_scale).__name__
-        return {"micro_batches": self.rule.micro_batches, "reduction": self.rule.reduction, "loss_scale": kind}
+        rule = self.computation.rule
+        kind = None if rule.loss_scale is None else type(rule.loss_scale).__name__
+        return {"micro_batches": rule.micro_batches, "reduction": rule.reduction, "loss_scale": kind}

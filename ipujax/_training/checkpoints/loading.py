@@ -67,14 +67,14 @@ def assign(adapter: ModelAdapter, store: StateStore, model: object, casts_weight
     for name, new, own, position in zip(adapter.names.flat, arrays, store.shapes.model.flat, positions, strict=True):
         array = Offered(None if isinstance(new, jax.ShapeDtypeStruct) else shape_of_leaf(new), partial(_read, new))
         casts = casts_weights and position in store.positions.weights
-        require_fit(name, array, own, casts, "this model", _MISFIT + "Make a new Trainer for it.")
+        require_loadable(name, array, own, "this model", _MISFIT + "Make a new Trainer for it.", casts=casts)
         sources[position] = array.read()
     _warn_of_other_settings(adapter.settings, adapter.settings_in(model))
     store.replace_model({position: store.placement(position).fill(source) for position, source in sources.items()})
 
 
-def require_fit(
-    name: str, array: Offered | None, own: jax.ShapeDtypeStruct | None, casts: bool, source: str, misfit: str
+def require_loadable(
+    name: str, array: Offered | None, own: jax.ShapeDtypeStruct | None, source: str, misfit: str, *, casts: bool
 ) -> None:
     """The one check of an array that comes into a trainer. None stands for an array that one side lacks.
 
@@ -207,9 +207,8 @@ def _match(
             if any(takes(keys_in(name), kind) for kind in kinds):
                 raise ValueError(f"Cannot load {name}: the model has no array with that path. {_remedy(name, names)}")
         elif selected[index] if name == names[index] else takes(keys_in(name), adapter.entries[index].variable):
-            require_fit(
-                name, array, shapes[index], True, "the source", _MISFIT + "Convert it, or leave it out with only=."
-            )
+            misfit = _MISFIT + "Convert it, or leave it out with only=."
+            require_loadable(name, array, shapes[index], "the source", misfit, casts=True)
             if index in matched and not np.array_equal(array.values(), matched[index].values(), equal_nan=True):
                 raise ValueError(
                     f"Cannot load {name}: it is tied to {', '.join(sorted(adapter.aliases[names[index]] - {name}))}, "

@@ -86,9 +86,7 @@ class RunCheckpoints:
     """
 
     def __init__(self, runner: Runner, position: Position) -> None:
-        self._files = StateFiles(
-            runner.computation.adapter, runner.computation.untrainable(), runner.rule, runner.store
-        )
+        self._files = StateFiles(runner.computation, runner.store)
         self._runner, self._store, self._position, self.writer = runner, runner.store, position, CheckpointWriter()
         self._directory: Path | None = None  # while a call of `fit` uses one
         self._as_restored: tuple[int, int] | None = None
