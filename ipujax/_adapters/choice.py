@@ -1,10 +1,14 @@
-"""Tells what kind of model it is given. Nothing outside this package asks."""
+"""Tells what kind of model it is given. Nothing outside this package asks.
+
+PyTorch and Keras are optional, so each one's adapter is imported only for a model of that library.
+"""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
 import jax
 from flax import errors, nnx
@@ -16,17 +20,28 @@ from ipujax._adapters.pytrees import PytreeAdapter, entries_of, modules_in
 from ipujax._util.arrays import is_array
 from ipujax._util.names import leaf_names
 
+if TYPE_CHECKING:
+    import torch
+
 
 def adapter_for(model: object, trainable: Filter) -> ModelAdapter:
+    if _is_torch_module(model):
+        from ipujax._adapters.pytorch.adapter import TorchAdapter
+
+        return TorchAdapter(model, trainable)
     if modules_in(model):
         return NnxAdapter(model, trainable)
     if not (adapter := PytreeAdapter(model, trainable)).names.flat:
         raise ValueError(
             f"This {type(model).__name__} gives no arrays, so there is nothing to train or run. Pass an NNX module, a "
-            "pytree of arrays (for Linen, the result of init), or a function that returns one. Weights in a file go "
-            "into such a model with trainer.load."
+            "pytree of arrays (for Linen, the result of init), or a function that returns one; or a PyTorch module or "
+            "a Keras model. Weights in a file go into such a model with trainer.load."
         )
     return adapter
+
+
+def brings_optimizer(model: object) -> bool:
+    return False
 
 
 def makes_model(model: object) -> TypeGuard[Callable[[], object]]:
@@ -34,10 +49,7 @@ def makes_model(model: object) -> TypeGuard[Callable[[], object]]:
     if not callable(model) or isinstance(model, nnx.Module) or not jax.tree_util.all_leaves([model]):
         return False
     if _is_torch_module(model):
-        raise TypeError(
-            f"model is a PyTorch module, but ipujax runs JAX code. Write {type(model).__name__} in Flax NNX, and bring "
-            "its weights over with trainer.load, as docs/poptorch.md shows."
-        )
+        return False
     try:
         inspect.signature(model).bind()
     except TypeError as error:
@@ -64,6 +76,15 @@ def making_with(function: Callable[[], object]) -> Iterator[None]:
         raise
 
 
+def require_traceable(made: object) -> None:
+    """For what a model's function has returned."""
+    if _is_torch_module(made):
+        raise TypeError(
+            "The function makes a PyTorch module, whose arrays cannot be made on JAX's devices. Pass the module "
+            "itself. If it is too large for that, make it in `with torch.device('meta'):`, and fill it with load."
+        )
+
+
 def _no_model(cause: Exception) -> TypeError:
     return TypeError(
         f"model is neither an NNX module nor a pytree of arrays, and cannot be called without arguments to make one "
@@ -75,7 +96,9 @@ def _no_model(cause: Exception) -> TypeError:
 def arrays_in(model: object) -> list[tuple[str, object, nnx.Variable]] | None:
     """The path, the value and the kind of each array of any model. None for a mapping that may be read lazily."""
     if _is_torch_module(model):
-        raise TypeError("source is a PyTorch module. Rename and transpose its state_dict, as docs/poptorch.md shows.")
+        from ipujax._adapters.pytorch.modules import named_arrays
+
+        return named_arrays(model)
     tree = nnx.state(model) if modules_in(model) else model
     if isinstance(tree, Mapping) and not isinstance(tree, nnx.State):
         return None
@@ -83,5 +106,5 @@ def arrays_in(model: object) -> list[tuple[str, object, nnx.Variable]] | None:
     return [(name, leaf, own.variable) for name, leaf, own in leaves if is_array(leaf) or isinstance(tree, nnx.State)]
 
 
-def _is_torch_module(model: object) -> bool:
-    return hasattr(model, "state_dict") and hasattr(model, "named_parameters")
+def _is_torch_module(model: object) -> TypeGuard["torch.nn.Module"]:
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.filterlib import Filter
 
-from ipujax._adapters.protocol import Mark, ModelAdapter, ModelArrays, Result
+from ipujax._adapters.protocol import Mark, ModelAdapter, ModelArrays, NextKey, Result
 from ipujax._adapters.pytrees import PytreeAdapter, is_float, modules_in
 from ipujax._util.arrays import is_key
 from ipujax._util.names import is_under, join, keys_of, leaf_names
@@ -25,7 +25,7 @@ class NnxAdapter(PytreeAdapter):
         self._mark: Mark | None = None
 
     def call(
-        self, function: Callable[[object], Result], arrays: ModelArrays[jax.Array], training: bool
+        self, function: Callable[[object], Result], arrays: ModelArrays[jax.Array], training: bool, next_key: NextKey
     ) -> tuple[Result, list[jax.Array]]:
         """Variables that the call adds are dropped."""
         model, paths = self.build(arrays), nnx.to_flat_state(self._trees[-1].unflatten(arrays.state)).paths

@@ -5,15 +5,18 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
+import optax
 from flax import nnx
 from flax.nnx.filterlib import Filter
 from flax.typing import PathParts
 
+from ipujax._compiler.precision import Precision
 from ipujax._util.arrays import MeshAxes
 
 Leaf = TypeVar("Leaf")
 Result = TypeVar("Result")
 Mark = Callable[[jax.Array, str], jax.Array]
+NextKey = Callable[[], jax.Array]  # gives a fresh key from the trainer's own stream
 ModelLeaf = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
@@ -36,11 +39,20 @@ class Entry(NamedTuple):
     variable: nnx.Variable
 
 
+class Recipe(NamedTuple):
+    """The arguments of `Trainer` that a model may bring with it."""
+
+    loss_fn: Callable[..., object] | None
+    optimizer: optax.GradientTransformation | None
+    precision: Precision
+
+
 class ModelAdapter(Protocol):
     """Stands between one model and the engine, which knows only flat lists of named arrays.
 
     It has the model's structure but none of its values. It takes a model of that structure apart, puts one together
     from arrays, and makes a call of it a pure function. So a new kind of model needs an adapter, and nothing else.
+    The members that have a default are for what only some libraries do.
 
     Attributes:
         names: The path of each array, such as "blocks/2/kernel".
@@ -51,6 +63,8 @@ class ModelAdapter(Protocol):
         other_leaves: The paths at which the model has something other than an array, and a source may have too.
         settings: As `settings_in` gives them.
         weight_tree: The structure in which the optimizer sees the weights.
+        separator: What joins the parts of a path.
+        skips_unused_weights: Whether an update leaves alone a weight that the loss has no gradient for.
     """
 
     names: ModelArrays[str]
@@ -61,6 +75,8 @@ class ModelAdapter(Protocol):
     other_leaves: Collection[str]
     settings: Mapping[str, str]
     weight_tree: jax.tree_util.PyTreeDef
+    separator: str = "/"
+    skips_unused_weights: bool = False
 
     def arrays(self, model: object) -> ModelArrays[ModelLeaf]:
         """The arrays of a model with this structure, where they lie."""
@@ -72,14 +88,31 @@ class ModelAdapter(Protocol):
         """An independent model with these arrays."""
 
     def call(
-        self, function: Callable[[object], Result], arrays: ModelArrays[jax.Array], training: bool
+        self, function: Callable[[object], Result], arrays: ModelArrays[jax.Array], training: bool, next_key: NextKey
     ) -> tuple[Result, list[jax.Array]]:
         """`function(model)`, in training or eval mode, and the state that it leaves. It is meant to be traced."""
 
     def untied(self, mark: Mark) -> "ModelAdapter":
         """One whose models have `mark(array, path)` at each path, so that a trace shows which of tied paths is read."""
+        return self
 
     def selects(self, chosen: Filter) -> list[bool]:
         """Whether an NNX filter takes each array, in the order of `names.flat`."""
         predicate = nnx.filterlib.to_predicate(chosen)
         return [bool(predicate(*entry)) for entry in self.entries]
+
+    def may_train(self, trainable: Filter) -> list[bool]:
+        """As `selects`, but without the weights that the model itself has frozen."""
+        return self.selects(trainable)
+
+    def exported_as(self, name: str) -> list[str]:
+        """The keys under which a file of weights has that array."""
+        return [name]
+
+    def completed(self, recipe: Recipe) -> Recipe:
+        """What the user gave, checked against the model, and with the model's own in place of what is missing."""
+        return recipe
+
+    def finished(self, figures: dict[str, Leaf]) -> dict[str, Leaf]:
+        """The figures of an update, an epoch or an evaluation, with the model's own metrics made from their totals."""
+        return figures

@@ -13,7 +13,7 @@ from flax.core.meta import Partitioned
 from flax.nnx.filterlib import Filter
 from jax.sharding import NamedSharding
 
-from ipujax._adapters.protocol import Entry, Mark, ModelAdapter, ModelArrays, ModelLeaf, Result
+from ipujax._adapters.protocol import Entry, ModelAdapter, ModelArrays, ModelLeaf, NextKey, Result
 from ipujax._util.arrays import MeshAxes, is_key, plain_array, shape_of_leaf, split_of
 from ipujax._util.names import first_few, join, keys_of, leaf_names
 
@@ -57,7 +57,7 @@ class PytreeAdapter(ModelAdapter):
         return self._join(list(map(jax.tree.unflatten, self._trees, arrays._replace(state=state))))
 
     def call(
-        self, function: Callable[[object], Result], arrays: ModelArrays[jax.Array], training: bool
+        self, function: Callable[[object], Result], arrays: ModelArrays[jax.Array], training: bool, next_key: NextKey
     ) -> tuple[Result, list[jax.Array]]:
         given = dict(self._values_in(model := self.build(arrays)))
         result = function(model)
@@ -69,9 +69,6 @@ class PytreeAdapter(ModelAdapter):
                 stacklevel=2,
             )
         return result, list(arrays.state)
-
-    def untied(self, mark: Mark) -> ModelAdapter:
-        return self  # a pytree has no ties
 
     def _split(self, model: object) -> tuple[object, list[chex.ArrayTree]]:
         """What it takes to join the three pytrees, and those."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
 
@@ -21,6 +22,9 @@ SEGMENTS_SCOPE = "ipujax_segments"
 Carry = TypeVar("Carry")
 X = TypeVar("X")
 Y = TypeVar("Y")
+
+# What `checkpoint` does to a leaf that is no JAX array. An adapter sets it while it runs another library's code.
+mark_other_leaf: ContextVar[Callable[[object], object]] = ContextVar("mark_other_leaf", default=lambda leaf: leaf)
 
 
 @contextmanager
@@ -55,7 +59,8 @@ def checkpoint(values: Tree) -> Tree:
         >>> float(ipujax.Trainer(model, thrifty_loss, optax.sgd(0.1)).step(batch)["loss"])
         1.0
     """
-    return jax.tree.map(lambda leaf: checkpoint_name(leaf, CHECKPOINT) if isinstance(leaf, jax.Array) else leaf, values)
+    mark_other = mark_other_leaf.get()
+    return jax.tree.map(lambda x: checkpoint_name(x, CHECKPOINT) if isinstance(x, jax.Array) else mark_other(x), values)
 
 
 def scan(

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipujax._compiler.fusible import keeping_fusibles
 from ipujax._compiler.stacks.bands import Banding
@@ -89,6 +89,7 @@ class Traced:
         writes: The new value of each running state, by position.
         banding: Where a stacked array is cut, `inputs`, `shapes`, `names` and `writes` are those of its bands.
         advance: Maps the whole state to the counters' values one micro-batch later.
+        unused_weights: The positions, before any banding, of the weights that the objective has no gradient for.
     """
 
     jaxpr: FlatJaxpr
@@ -102,6 +103,7 @@ class Traced:
     counters: list[int]
     advance: Callable[..., list[jax.Array]]
     banding: Bandings
+    unused_weights: frozenset[int]
 
     @property
     def result_count(self) -> int:
@@ -177,6 +179,7 @@ def trace_micro_batch(
     def advance(*state: jax.Array) -> list[jax.Array]:
         return ticking(*read(flat.constants | dict(zip(own.state, state, strict=True)), sources))
 
+    differentiated = _reached_by_gradient(flat.equations, made.objective)
     return Traced(
         jaxpr=replace(flat, outputs=jax.tree.leaves(made._replace(state=()))),
         inputs=inputs,
@@ -189,7 +192,19 @@ def trace_micro_batch(
         counters=counters,
         advance=advance,
         banding=Bandings(*(Banding(len(arrays)) for arrays in (shapes.weights, shapes.frozen, shapes.state))),
+        unused_weights=frozenset(i for i, var in enumerate(own.weights) if var not in differentiated),
     )
+
+
+def _reached_by_gradient(equations: list[JaxprEqn], objective: Atom | None) -> set[Var]:
+    """The values that lead to the objective through floating-point operations, and through no `stop_gradient`."""
+    reached = set(variables([] if objective is None else [objective]))
+    for equation in reversed(equations):
+        if equation.primitive is not primitives.stop_gradient_p and not reached.isdisjoint(equation.outvars):
+            reached.update(
+                var for var in variables(equation.invars) if jnp.issubdtype(shape_of(var).dtype, jnp.inexact)
+            )
+    return reached
 
 
 def _find_counters(flat: FlatJaxpr, own: Arguments[Var], changed: dict[int, Atom]) -> list[int]:

@@ -11,8 +11,8 @@ from flax.nnx.filterlib import Filter
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import primitives
 
-from ipujax._adapters.choice import adapter_for, makes_model, making_with
-from ipujax._adapters.protocol import ModelAdapter, ModelLeaf
+from ipujax._adapters.choice import adapter_for, brings_optimizer, makes_model, making_with, require_traceable
+from ipujax._adapters.protocol import ModelAdapter, ModelLeaf, Recipe
 from ipujax._compiler.precision import Precision
 from ipujax._compiler.rewrites.precision import warn_if_nothing_is_rounded
 from ipujax._compiler.traced import Arguments, Traced, trace_micro_batch
@@ -58,7 +58,7 @@ class Computation:
 
     def untrainable(self) -> list[str]:
         """The paths of the weights that `trainable` leaves out."""
-        chosen = dict(zip(self.adapter.names.flat, self.adapter.selects(self.trainable), strict=True))
+        chosen = dict(zip(self.adapter.names.flat, self.adapter.may_train(self.trainable), strict=True))
         return [name for name in self.adapter.names.frozen if not chosen[name]]
 
     def require_loss(self, purpose: str) -> UserFunction:
@@ -140,9 +140,7 @@ def define(
     seed: int,
 ) -> tuple[Computation, ModelMaker | None]:
     """Checks the arguments of `Trainer`, and allocates nothing. There is a maker if `model` is a function."""
-    trains = optimizer is not None
-    if not callable(loss_fn) and (trains or loss_fn is not None):
-        raise TypeError(f"loss_fn must be a function of (model, batch); got a {type(loss_fn).__name__}.")
+    trains = optimizer is not None or brings_optimizer(model)
     if not isinstance(precision, Precision):
         raise TypeError(
             f"precision must be an ipujax.Precision, such as Precision(compute='float16'); got {precision!r}."
@@ -154,10 +152,13 @@ def define(
     # Weights that never change need no master copy, unless they are to be stored in another type.
     trained = trainable if trains or precision.weights is not None else nnx.Nothing()
     adapter, maker = _trace_maker(model, trained) if makes_model(model) else (adapter_for(model, trained), None)
+    loss_fn, optimizer, precision = adapter.completed(Recipe(loss_fn, optimizer, precision))
+    if not callable(loss_fn) and (trains or loss_fn is not None):
+        raise TypeError(f"loss_fn must be a function of (model, batch); got a {type(loss_fn).__name__}.")
     if trains and not adapter.names.weights:
         raise ValueError(
             f"There is nothing to train: trainable={trainable!r} selects no floating-point array of the model."
-            + advice_on_filters(adapter.names.frozen)
+            + advice_on_filters(adapter.names.frozen, adapter.separator)
         )
     rule = UpdateRule(
         optimizer=as_optimizer(optax.identity() if optimizer is None else optimizer),
@@ -167,6 +168,7 @@ def define(
         precision=precision,
         ema=ema,
         seed=whole_number("seed", seed, minimum=0),
+        skips_unused_weights=adapter.skips_unused_weights,
     )
     weights = [jax.ShapeDtypeStruct(w.shape, precision.weights or w.dtype) for w in adapter.shapes.weights]
     shapes = jax.tree.map(shape_of_leaf, jax.eval_shape(rule.init, adapter.shapes._replace(weights=weights)))
@@ -193,7 +195,8 @@ def _trace_maker(function: Callable[[], object], trainable: Filter) -> tuple[Mod
     adapters = []
 
     def arrays() -> list[ModelLeaf]:
-        adapters.append(adapter_for(model := function(), trainable))
+        require_traceable(model := function())
+        adapters.append(adapter_for(model, trainable))
         return adapters[-1].arrays(model).flat
 
     with making_with(function):

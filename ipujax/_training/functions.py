@@ -57,16 +57,22 @@ def _call(
     model_state, (seed, draws), updates = split_variables(arrays.state)
     parameters = parameters_of(function)
     extras: dict[str, object] = {"training": training} if "training" in parameters else {}
-    if "key" in parameters:
-        extras["key"] = jax.random.fold_in(jax.random.split(jax.random.wrap_key_data(seed))[0], draws)
+
+    def next_key() -> jax.Array:
+        nonlocal draws
+        key = jax.random.fold_in(jax.random.split(jax.random.wrap_key_data(seed))[0], draws)
         draws = draws + 1
+        return key
+
+    if "key" in parameters:
+        extras["key"] = next_key()
     _require_fitting_signature(function, extras)
 
     def use(model: object) -> object:
         return function(model, rebuilt(batch_tree, arrays.batch), **extras)
 
     weights = [weight.astype(own.dtype) for weight, own in zip(arrays.weights, adapter.shapes.weights, strict=True)]
-    result, model_state = adapter.call(use, ModelArrays(weights, arrays.frozen, model_state), training)
+    result, model_state = adapter.call(use, ModelArrays(weights, arrays.frozen, model_state), training, next_key)
     return result, [*model_state, seed, draws, updates]
 
 

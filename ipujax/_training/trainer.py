@@ -203,8 +203,9 @@ class Trainer:
         report = self._runner.execute([checked])
         if self._runner.rule.precision.traps and report.trapped:
             report = self._runner.resolve_trap(checked)
+        figures = self._adapter.finished(report.figures)
         # Inside the caller's mesh, JAX refuses arrays that are committed to other devices.
-        return report.figures if callers_mesh() is None else jax.device_put(jax.device_get(report.figures))
+        return figures if callers_mesh() is None else jax.device_put(jax.device_get(figures))
 
     @outside_any_mesh
     def gradients(self, batch: object) -> Any:
@@ -388,9 +389,11 @@ class Trainer:
         """
         names, positions = self._adapter.names.flat, self._model_positions(flag("ema", ema)).flat
         require_distinct(names)
-        chosen = dict(compress(zip(names, positions, strict=True), self._adapter.selects(only)))
+        selected = compress(zip(names, positions, strict=True), self._adapter.selects(only))
+        chosen = {key: position for name, position in selected for key in self._adapter.exported_as(name)}
         if not chosen:
-            raise ValueError(f"There is nothing to export: only={only!r} selects no array.{advice_on_filters(names)}")
+            advice = advice_on_filters(names, self._adapter.separator)
+            raise ValueError(f"There is nothing to export: only={only!r} selects no array.{advice}")
         if self._checkpoints.may_write(file := local_path("path", path)):
             write_tensors(file.resolve(), dict(zip(chosen, self._store.read(chosen.values()), strict=True)))
 

@@ -1,4 +1,4 @@
-"""Paths of arrays, as in "blocks/2/kernel"."""
+"""Paths of arrays, as in "blocks/2/kernel" or, for PyTorch, "blocks.2.weight"."""
 
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -23,21 +23,30 @@ def keys_of(path: jax.tree_util.KeyPath) -> PathParts:
     return tuple(next(getattr(key, a) for a in ("key", "name", "idx") if hasattr(key, a)) for key in path)
 
 
-def keys_in(name: str) -> tuple[str | int, ...]:
-    return tuple(int(key) if key.isdecimal() else key for key in name.split("/"))
+def keys_in(name: str, separator: str = "/") -> tuple[str | int, ...]:
+    return tuple(int(key) if key.isdecimal() else key for key in name.split(separator))
+
+
+def parent_of(name: str) -> str:
+    """The path of the layer that has this array. It is empty for an array of the model itself."""
+    return name.rpartition(_separator_in(name))[0]
+
+
+def _separator_in(name: str) -> str:
+    return "/" if "/" in name else "."
 
 
 def join(keys: Iterable[Hashable]) -> str:
     return "/".join(map(str, keys))
 
 
-def advice_on_filters(names: list[str]) -> str:
+def advice_on_filters(names: list[str], separator: str = "/") -> str:
     """For a filter that selects none of them."""
     if not names:
         return ""
     return (
-        f" The paths are like {names[0]}, and nnx.PathContains({keys_in(names[0])[0]!r}) selects by one of their "
-        "parts. A filter takes a stack of layers whole or not at all."
+        f" The paths are like {names[0]}, and nnx.PathContains({keys_in(names[0], separator)[0]!r}) selects by one of "
+        "their parts. A filter takes a stack of layers whole or not at all."
     )
 
 
@@ -48,7 +57,8 @@ def require_distinct(names: list[str]) -> None:
 
 
 def is_under(name: str, path: str) -> bool:
-    return f"{name}/".startswith(f"{path.strip('/')}/")
+    separator = _separator_in(name)
+    return (name + separator).startswith(path.strip("/") + separator)
 
 
 def first_few(names: Sequence[str]) -> str:

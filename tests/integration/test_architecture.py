@@ -11,9 +11,11 @@ PACKAGE = ROOT / "ipujax"
 ORDER = {
     "": [
         "_util metrics",
-        "schedules optim data launch _adapters",
+        "schedules optim data launch",
         "_compiler",
-        "_runtime nn",
+        "nn",
+        "_adapters",
+        "_runtime",
         "_planning models",
         "_training",
         "callbacks",

@@ -22,13 +22,6 @@ from ipujax._runtime.spmd.executor import SpmdExecutor
 SGD = optax.sgd(0.1)
 
 
-class LikeTorch:
-    state_dict = named_parameters = None
-
-    def __call__(self, *inputs):
-        return inputs
-
-
 @pytest.fixture
 def no_compiling(monkeypatch):
     monkeypatch.setattr(Executable, "compile", lambda *_: pytest.fail("compiled"))
@@ -58,8 +51,6 @@ def no_compiling(monkeypatch):
         (lambda: Trainer(chain(1), mse, SGD, reduction="avg"), "'running_mean'"),
         (lambda: Trainer(chain(1), mse, SGD, micro_batches=3, layout=Layout(replicas=2)), "multiple of 2"),
         (lambda: Trainer(chain(1), mse, SGD, micro_batches=9, layout=Layout(replicas=9)), r"9 devices.*has 8.*ipus=9"),
-        (lambda: Trainer(LikeTorch(), mse, SGD), "PyTorch module.*Write LikeTorch in Flax"),
-        (lambda: Trainer(chain(1)).load(LikeTorch()), "PyTorch module.*state_dict"),
         (lambda: Trainer(chain(3)).load({"stages.2.0.weight": np.ones(1)}), "example, stages/2/0/.*, stages/2/0/"),
         (lambda: Trainer(chain(1), mse, optax.sgd), r"optax\.adam\(1e-3\)"),
         (lambda: Trainer(chain(1), SGD, mse), "loss_fn must be a function"),

@@ -19,7 +19,7 @@ from ipujax._compiler.partitioning.partition import Partition, live_equations, s
 from ipujax._compiler.stacks.bands import Window
 from ipujax._compiler.traced import Role, Traced
 from ipujax._compiler.tracing.equations import Atom, reduces_to_scalar, scan_operands, shape_of, variables
-from ipujax._util.names import is_under
+from ipujax._util.names import is_under, parent_of
 
 _LOOPS = (primitives.scan_p, primitives.while_p, primitives.cond_p, primitives.remat_p)
 _MOST_LISTED = 20
@@ -41,9 +41,9 @@ class Use(NamedTuple):
     @property
     def paths(self) -> list[str]:
         """Ways to name it in `split`, the likeliest first."""
-        parts = self.name.split("/")
         if self.layer is None:
-            return ["/".join(parts[:-1]) or self.name, self.name]
+            return [parent_of(self.name) or self.name, self.name]
+        parts = self.name.split("/")
         return [f"{'/'.join(parts[:length])}/{self.layer}" for length in range(1, len(parts) + 1)]
 
 
@@ -142,7 +142,7 @@ class Splitter:
         starts: list[Cut] = []
         layer = None
         for cut, (first, *_) in self.reads.items():
-            parent, stacked = first._replace(name=first.name.rpartition("/")[0]), first.layer is not None
+            parent, stacked = first._replace(name=parent_of(first.name)), first.layer is not None
             if not (parent.name and parent == layer and self._dimensions[first.name] - stacked < 2):
                 starts.append(cut)
             layer = parent
@@ -236,7 +236,7 @@ class Splitter:
                 f"split names {path!r}, but no scan can be cut between layers of the weights under {stack!r}.{reasons}"
             )
         if not self._has_path(path) and not (layers and number.isdecimal()):
-            known = list(dict.fromkeys(name.rpartition("/")[0] or name for name in self._every_name))
+            known = list(dict.fromkeys(parent_of(name) or name for name in self._every_name))
             near = set(get_close_matches(path, known, _MOST_LISTED, cutoff=0))
             shown = ", ".join(name for name in known if name in near) + ", ..." * (len(known) > len(near))
             inside = [use.paths[0] for cut, uses in self.reads.items() if cut.step for use in uses]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ipujax._planning.reports.display import Displayable, Stacked, Table, abbreviated, in_bytes
 from ipujax._planning.reports.memory import Memory
 from ipujax._planning.reports.timeline import Timeline
+from ipujax._util.names import parent_of
 
 _BAND = re.compile(r"(.*?)(\[(?::, )*\d+:\d+\])?", re.DOTALL)
 
@@ -119,7 +120,7 @@ def _path_and_band(name: str) -> tuple[str, str]:
 
 def layer_of(weight: str) -> str:
     path, band = _path_and_band(weight)
-    return (path.rpartition("/")[0] or path) + band
+    return (parent_of(path) or path) + band
 
 
 def few(layers: list[str]) -> str:

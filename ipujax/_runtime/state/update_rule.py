@@ -1,6 +1,6 @@
 """From a batch's gradient to the next training state: the optimizer, loss scales, skips and traps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -42,6 +42,7 @@ class UpdateRule:
 
     Attributes:
         weight_tree: The structure in which the optimizer sees the weights.
+        skips_unused_weights: Whether a weight that the loss has no gradient for stays as it is, even under decay.
     """
 
     optimizer: optax.GradientTransformationExtraArgs
@@ -51,6 +52,7 @@ class UpdateRule:
     precision: Precision
     ema: optax.ScalarOrSchedule | None
     seed: int
+    skips_unused_weights: bool = False
 
     @property
     def loss_scale(self) -> LossScale | None:
@@ -105,7 +107,8 @@ class UpdateRule:
         outcome = run_batch(old.weights)
         gradients = self.true_gradients(old, outcome.gradients)
         figures, counts, others, trapped = summarise(outcome.results)
-        new = self.descend(old, gradients, figures["loss"], self._objective(old, run_batch))
+        unused = program.traced.unused_weights if self.skips_unused_weights else ()
+        new = self.descend(old, gradients, figures["loss"], self._objective(old, run_batch), unused)
         new = new.with_variables(outcome.variables)._replace(updates=old.updates + 1)
         figures["grad_norm"] = optax.tree.norm(gradients)
         figures |= {name: each.value for name, each in injected(new.optimizer, {*figures, *RESERVED_NAMES}).items()}
@@ -133,12 +136,23 @@ class UpdateRule:
         return scaled if state.scale is None else unscale(scaled, state.scale)
 
     def descend(
-        self, state: State, gradients: Arrays, loss: jax.Array, objective: Callable[[Arrays], jax.Array]
+        self,
+        state: State,
+        gradients: Arrays,
+        loss: jax.Array,
+        objective: Callable[[Arrays], jax.Array],
+        kept: Collection[int] = (),
     ) -> State:
-        """The new weights, optimizer state and average. `objective` maps weights to the loss, for line searches."""
+        """The new weights, optimizer state and average.
+
+        Args:
+            objective: Maps weights to the loss, for line searches.
+            kept: The positions of weights that stay as they are.
+        """
         params, grads = (self.weight_tree.unflatten(leaves) for leaves in (widen(state.weights), gradients))
         steps, optimizer = self._optimize(grads, state.optimizer, params, loss, objective)
         weights = self._round(jax.tree.leaves(optax.apply_updates(params, steps)), state)
+        weights = [state.weights[i] if i in kept else new for i, new in enumerate(weights)]
         ema = state.ema
         if ema is not None and self.ema is not None:
             ema = advance_average(ema, weights, rate_of(self.ema, ema) if state.ema_rate is None else state.ema_rate)

@@ -26,7 +26,7 @@ from ipujax._training.checkpoints.safetensors_file import SafetensorsReader
 from ipujax._util.arrays import is_array, is_numeric, plain_array, shape_of_leaf
 from ipujax._util.checks import local_path
 from ipujax._util.hosts import failing_together
-from ipujax._util.names import advice_on_filters, join, keys_in, leaf_names, require_distinct
+from ipujax._util.names import advice_on_filters, join, keys_in, leaf_names, parent_of, require_distinct
 
 _MISFIT = "Cannot load {name}: the trainer has {ours}, but {source} has {theirs}. "
 
@@ -201,12 +201,14 @@ def _match(
     places = {alias: index for index, name in enumerate(names) for alias in adapter.aliases.get(name, [name])}
     matched: dict[int, Offered] = {}
     for name, array in offered.items():
+        keys = keys_in(name, adapter.separator)
         if (index := places.get(name)) is None:
             # It may be passed over only if the filter leaves it out whatever kind of variable it is.
             kinds = [entry.variable for entry in adapter.entries] if array.variable is None else [array.variable]
-            if any(takes(keys_in(name), kind) for kind in kinds):
-                raise ValueError(f"Cannot load {name}: the model has no array with that path. {_remedy(name, names)}")
-        elif selected[index] if name == names[index] else takes(keys_in(name), adapter.entries[index].variable):
+            if any(takes(keys, kind) for kind in kinds):
+                remedy = _remedy(name, names, adapter.separator)
+                raise ValueError(f"Cannot load {name}: the model has no array with that path. {remedy}")
+        elif selected[index] if name == names[index] else takes(keys, adapter.entries[index].variable):
             misfit = _MISFIT + "Convert it, or leave it out with only=."
             require_loadable(name, array, shapes[index], "the source", misfit, casts=True)
             if index in matched and not np.array_equal(array.values(), matched[index].values(), equal_nan=True):
@@ -218,18 +220,18 @@ def _match(
     if not matched:
         raise ValueError(
             f"There is nothing to load: only={only!r} selects none of the source's {len(offered)} arrays."
-            + advice_on_filters(list(offered))
+            + advice_on_filters(list(offered), adapter.separator)
         )
     return dict(sorted(matched.items()))
 
 
-def _remedy(name: str, names: list[str]) -> str:
-    """Other libraries join a path with dots, keep each layer apart, and have other names within a layer."""
-    path = name.replace(".", "/")
+def _remedy(name: str, names: list[str], separator: str) -> str:
+    """Other libraries join a path in another way, keep each layer apart, and have other names within a layer."""
+    path = name.replace(".", separator).replace("/", separator)
     stack = join(key for key in keys_in(path) if not isinstance(key, int))
     if stack != path and stack in names:
         return f"If {stack} is a stack of layers, join the source's arrays with np.stack, and give them that path."
-    siblings = [other for other in names if other.rpartition("/")[0] == path.rpartition("/")[0]]
+    siblings = [other for other in names if parent_of(other) == parent_of(path)]
     like = get_close_matches(path, siblings, cutoff=0) or get_close_matches(path, names) or names[:3]
     return (
         f"It has, for example, {', '.join(like)}. Rename it in the source, or leave it out, as with "
