@@ -1,0 +1,1 @@
+"""PyTorch modules. `torch.export` records a call as ATen operations, and the rules in `aten` run those in JAX."""

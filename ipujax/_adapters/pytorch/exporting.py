@@ -1,0 +1,238 @@
+"""Exports calls of a module, and keeps the programs. The module here has shapes but no values."""
+
+import traceback
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+import torch
+from jax.extend import source_info_util
+from torch.export.graph_signature import InputKind
+from torch.fx.traceback import preserve_node_meta
+
+from ipujax._adapters.pytorch.decomposing import decomposed
+from ipujax._adapters.pytorch.functional import Purifier, View
+from ipujax._adapters.pytorch.modules import copy_with, paths_of, tensors_of
+from ipujax._adapters.pytorch.origins import Origin, origin_in
+from ipujax._adapters.pytorch.outputs import as_pytree
+from ipujax._adapters.pytorch.program import Program, needed_steps
+from ipujax._adapters.pytorch.python_state import HostGenerators, attributes_of, refuse_carried_attributes
+from ipujax._adapters.pytorch.watching import TorchCall, Watcher
+from ipujax._compiler.marks import mark_other_leaf
+from ipujax._util.arrays import to_numpy
+
+Result = TypeVar("Result")
+
+_MOST_PROGRAMS = 48
+_NEEDS_VALUES = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
+
+
+class Request(NamedTuple):
+    """A call of `method` of the module at `path`. Its arguments' leaves are constants, or the shapes of arrays."""
+
+    path: str
+    method: str
+    training: bool
+    tree: jax.tree_util.PyTreeDef
+    leaves: tuple[Hashable, ...]
+
+
+class Exported(NamedTuple):
+    """A program, and the form of its result, whose leaves are constants, or None for its outputs in turn."""
+
+    program: Program
+    tree: jax.tree_util.PyTreeDef
+    leaves: list[object]
+
+
+class Exporter:
+    """Has a copy of a module on the meta device, and exports each different call of it once.
+
+    Attributes:
+        paths_by_id: Of the copy's parameters and buffers.
+        assigned: The path of the module and the name of each attribute that some call has set.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.skeleton = copy_with(module, lambda _, old: torch.empty_like(old, device="meta"))
+        self.paths_by_id = {id(tensor): path for path, tensor in tensors_of(self.skeleton).items()}
+        self.assigned: set[tuple[str, str]] = set()
+        self._originals = weakref.WeakValueDictionary({id(tensor): tensor for tensor in tensors_of(module).values()})
+        self._known: dict[Hashable, Exported] = {}
+
+    def exported(self, request: Request) -> Exported:
+        key = request, tuple(map(type, request.leaves))  # 1 and True are equal
+        if key not in self._known:
+            if len(self._known) == _MOST_PROGRAMS:
+                del self._known[next(iter(self._known))]
+            with _apart_from_the_caller():
+                self._known[key] = self._export(request)
+        return self._known[key]
+
+    def _export(self, request: Request) -> Exported:
+        # The module must see CPU tensors. These are never touched, so the system gives them no memory.
+        model = copy_with(self.skeleton, lambda _, old: torch.empty_like(old, device="cpu"))
+        recording = _Recording(model, request, self._originals)
+        examples = [_example(leaf) for leaf in request.leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
+        graph = torch.export.export(_Holder(model, recording.run), tuple(examples), strict=False)
+        self.assigned |= recording.assigned
+        program = _as_program(graph, paths_of(model), recording.replaced, recording.origins[id(model)])
+        return Exported(program, recording.tree, recording.leaves)
+
+
+@contextmanager
+def _apart_from_the_caller() -> Iterator[None]:
+    """Out of JAX's trace and its stage marks, and out of any mode that the caller has set for PyTorch."""
+    with (
+        jax.core.eval_context(),
+        source_info_util.reset_name_stack(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", ".*(LeafSpec|assigned during export)")  # neither is the user's concern
+        yield
+
+
+def _example(like: jax.ShapeDtypeStruct) -> torch.Tensor:
+    """A batch's int64 has become int32 by now, and PyTorch wants it back."""
+    dtype = torch.int64 if like.dtype == np.int32 else getattr(torch, like.dtype.name)
+    return torch.empty(like.shape, dtype=dtype, device="cpu", requires_grad=dtype.is_floating_point)
+
+
+class _Holder(torch.nn.Module):
+    """Export takes only a module, whose tensors it then stands in for."""
+
+    def __init__(self, model: torch.nn.Module, function: Callable[[Sequence[torch.Tensor]], object]) -> None:
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self, *tensors: torch.Tensor) -> object:
+        return self.function(tensors)
+
+
+class _Recording:
+    """Makes the call inside the export, with flat arguments and results, and checks it.
+
+    Attributes:
+        tree, leaves: As in `Exported`.
+        replaced: The buffers that the call assigns to. Their new values follow its outputs.
+    """
+
+    tree: jax.tree_util.PyTreeDef
+    leaves: list[object]
+    replaced: list[str]
+    assigned: set[tuple[str, str]]
+
+    def __init__(self, model: torch.nn.Module, request: Request, originals: Mapping[int, torch.Tensor]) -> None:
+        self.origins = {id(layer): Origin(path, type(layer).__name__, None) for path, layer in model.named_modules()}
+        self._model, self._request, self._originals = model, request, originals
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        def repeat() -> list[TorchCall]:
+            return self._watch(partial(self._call, tensors), counts=False)[1]
+
+        model = self._model
+        if not self._request.training:
+            self._watch(model.eval)  # a module may do more there than set its flag
+        generators, attributes, before = HostGenerators(), attributes_of(model), tensors_of(model)
+        result, calls = self._watch(partial(self._call, tensors))
+        leaves, self.tree = jax.tree.flatten(as_pytree(result))
+        self.leaves = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        buffers = self._replaced_buffers(before, calls)
+        self.replaced = list(buffers)
+        outputs = [*(leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), *buffers.values()]
+        copies, _ = self._watch(lambda: [output.clone() for output in outputs])  # which no repeat can change
+        generators.refuse_draws(repeat, self.origins)
+        self.assigned = refuse_carried_attributes(model, attributes, calls, repeat, self.origins)
+        return copies
+
+    def _call(self, tensors: Sequence[torch.Tensor]) -> object:
+        request, given = self._request, (tensor.clone() for tensor in tensors)  # which the module may change in place
+        leaves = [next(given) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf for leaf in request.leaves]
+        args, kwargs = request.tree.unflatten(leaves)
+        member = getattr(self._model.get_submodule(request.path), request.method)
+        return member(*args, **kwargs) if callable(member) else member
+
+    def _watch(self, function: Callable[[], Result], counts: bool = True) -> tuple[Result, list[TorchCall]]:
+        watcher = Watcher(self.origins, self._originals, self._request.training, counts)
+        token = mark_other_leaf.set(watcher.mark_checkpoint)
+        try:
+            with preserve_node_meta():
+                return watcher.run(function), watcher.calls
+        except RuntimeError as error:
+            if type(error).__name__ not in _NEEDS_VALUES:
+                raise
+            frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *traceback.walk_stack(None)]
+            raise origin_in(frames, self.origins).refusal(
+                "decides what to do from a tensor's values, but every update runs the same operations",
+                "Compute both sides and choose with torch.where, or decide from shapes and settings alone.",
+            ) from None
+        finally:
+            mark_other_leaf.reset(token)
+
+    def _replaced_buffers(self, before: Mapping[str, torch.Tensor], calls: list[TorchCall]) -> dict[str, torch.Tensor]:
+        after = tensors_of(self._model) | dict(self._model.named_buffers(remove_duplicate=False))
+        known = {id(tensor) for tensor in before.values()}
+        changed = {
+            name: new for name, new in after.items() if new is not before.get(name, new if id(new) in known else None)
+        }
+        for name, new in changed.items():
+            old, path = before.get(name), name.rpartition(".")[0]
+            if old is None or isinstance(old, torch.nn.Parameter) or (old.shape, old.dtype) != (new.shape, new.dtype):
+                origin = self.origins[id(self._model.get_submodule(path))]
+                raise next((call.origin for call in calls if call.origin.path == path), origin).refusal(
+                    f"makes {name} anew in its forward pass",
+                    "Register it in __init__, with its final shape and type. Only a buffer may be assigned to.",
+                )
+        return changed
+
+
+def _as_program(
+    graph: torch.export.ExportedProgram, paths: Mapping[str, list[str]], replaced: list[str], root: Origin
+) -> Program:
+    purifier, names = Purifier(root), {path: name for name, own in paths.items() for path in own}
+    inputs: list[View] = []
+    arguments, constants, buffers = [], {}, {}
+    for spec, node in zip(graph.graph_signature.input_specs, graph.graph.find_nodes(op="placeholder"), strict=True):
+        example, path = node.meta["val"], (spec.target or "").removeprefix("model.")
+        if spec.kind is InputKind.USER_INPUT:
+            arguments.append((view := purifier.take_input(example)).value)
+        elif spec.kind is InputKind.PARAMETER:
+            way_out = (
+                "Only the optimizer may change it. Make it a buffer, or constrain it with an Optax transformation."
+            )
+            view = purifier.take_input(example, f"the parameter {names[path]}. {way_out}")
+            view.paths = tuple(paths[names[path]])
+        elif spec.kind is InputKind.BUFFER:
+            view = buffers[names[path]] = buffers.get(names[path]) or purifier.take_input(example)
+            purifier.tensors[view.value] = names[path]
+        else:
+            view = purifier.take_input(example, f"the plain tensor {path}. Keep it with register_buffer.")
+            constants[view.value] = graph.constants[spec.target]
+        inputs.append(view)
+    results = list(map(purifier.read, purifier.run(graph.graph_module, inputs)))
+    outputs, assigned = results[: len(results) - len(replaced)], results[len(results) - len(replaced) :]
+    written = {name: view.storage.value for name, view in buffers.items() if view.storage.value not in purifier.tensors}
+    written |= dict(zip(replaced, assigned, strict=True))
+    wanted = [*outputs, *written.values()]
+    steps = needed_steps(decomposed(needed_steps(purifier.steps, wanted)), wanted)
+    readers = {value: step.origin for step in steps for value in step.inputs}
+    tensors = {value: path for value, path in purifier.tensors.items() if value in readers}
+    arrays = {value: _constant(tensor, readers[value]) for value, tensor in constants.items() if value in readers}
+    return Program(arguments, tensors, arrays, steps, outputs, written)
+
+
+def _constant(tensor: torch.Tensor, reader: Origin) -> np.ndarray:
+    if tensor.is_meta:
+        raise reader.refusal(
+            "uses a plain tensor that was made on the meta device, so has no values",
+            "Keep it with register_buffer and load it, or make it with device='cpu'.",
+        )
+    return to_numpy(tensor)
