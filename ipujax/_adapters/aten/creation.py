@@ -1,5 +1,8 @@
 """New tensors: filled ones and ranges. One that PyTorch leaves uninitialised holds zeros."""
 
+from collections.abc import Callable
+
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -21,6 +24,10 @@ def arange(call: Call, start: Scalar, end: Scalar, step: Scalar = 1) -> Array:
     return steps if (start, step) == (0, 1) else steps * cast(step, call.dtype) + cast_exactly(start, call.dtype)
 
 
+def _triangle(keep: Callable[[np.ndarray, int], np.ndarray]) -> Rule:
+    return lambda call, row, col, offset=0: jnp.asarray(np.argwhere(keep(np.ones((row, col), bool), offset)).T)
+
+
 RULES: dict[str, Rule] = {
     "aten.arange.start_step": arange,
     "aten.empty.memory_format": lambda call, size: filled(call, 0),
@@ -32,4 +39,6 @@ RULES: dict[str, Rule] = {
     "aten.full.default": lambda call, size, fill_value: filled(call, fill_value),
     "aten.full_like.default": lambda call, self, fill_value: filled(call, fill_value),
     "aten.scalar_tensor.default": lambda call, s: filled(call, s),
+    "aten.tril_indices.default": _triangle(np.tril),
+    "aten.triu_indices.default": _triangle(np.triu),
 }

@@ -8,7 +8,16 @@ from jax import Array, lax
 from jax.scipy import special
 
 from ipujax._adapters.aten.calls import Call, Rule
-from ipujax._adapters.aten.operands import Operand, Scalar, cast, cast_exactly, common_type, is_inexact, wide
+from ipujax._adapters.aten.operands import (
+    Operand,
+    Scalar,
+    cast,
+    cast_exactly,
+    common_type,
+    constant_where,
+    is_inexact,
+    wide,
+)
 
 Unary = Callable[[Array], Array]
 Binary = Callable[[Array, Array], Array]
@@ -107,6 +116,8 @@ def clamp(call: Call, self: Array, min: Operand | None = None, max: Operand | No
     x = cast(self, call.dtype)
     if min is not None:
         low = cast(min, call.dtype)
+        if isinstance(low, Array) and max is not None:
+            low = constant_where(low == max, low)  # PyTorch gives equal bounds no gradient
         x = jnp.where((x < low) | (low != low), low, x)
     if max is not None:
         high = cast(max, call.dtype)
@@ -153,6 +164,10 @@ def _angle(x: Array) -> Array:
     return _away_from_origin(jnp.arctan2)(x.imag, x.real) if x.dtype.kind == "c" else (x < 0) * math.pi
 
 
+def _copysign(x: Array, y: Array) -> Array:
+    return jnp.where(jnp.signbit(y), -absolute(x), absolute(x))
+
+
 def _xlogy(x: Array, y: Array) -> Array:
     return jnp.where((x == 0) & (y <= 0), 0 * y, x * jnp.log(jnp.where((x == 0) & (y <= 0), 1, y)))
 
@@ -183,10 +198,12 @@ _FUNCTIONS: dict[str, Unary] = {
     "rsqrt": lax.rsqrt,
     "sigmoid": lax.logistic,
     "sin": lax.sin,
+    "sinc": jnp.sinc,
     "sinh": lax.sinh,
     "special_i0e": special.i0e,
     "special_i1": special.i1,
     "special_i1e": special.i1e,
+    "special_log_ndtr": special.log_ndtr,
     "special_ndtri": special.ndtri,
     "sqrt": lax.sqrt,
     "tan": lax.tan,
@@ -194,6 +211,7 @@ _FUNCTIONS: dict[str, Unary] = {
 }
 _AS_GIVEN: dict[str, Unary] = {
     "_conj": jnp.conj,
+    "_neg_view": lax.neg,
     "abs": absolute,
     "angle": _angle,
     "bitwise_not": jnp.invert,
@@ -221,12 +239,14 @@ _ARITHMETIC: dict[str, Binary] = {
     "__lshift__.Tensor": jnp.left_shift,
     "__rshift__.Scalar": jnp.right_shift,
     "__rshift__.Tensor": jnp.right_shift,
-    "copysign.Tensor": lambda x, y: jnp.where(jnp.signbit(y), -absolute(x), absolute(x)),
+    "copysign.Scalar": _copysign,
+    "copysign.Tensor": _copysign,
     "fmax.default": lambda x, y: jnp.where((x >= y) | (y != y), x, y),
     "fmin.default": lambda x, y: jnp.where((x <= y) | (y != y), x, y),
     "fmod.Scalar": jnp.fmod,
     "fmod.Tensor": jnp.fmod,
     "hypot.default": jnp.hypot,
+    "ldexp.Tensor": lambda x, y: x * jnp.power(2, y),
     "logaddexp.default": jnp.logaddexp,
     "maximum.default": jnp.maximum,
     "minimum.default": jnp.minimum,

@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.scipy.linalg import expm
 
 from ipujax._adapters.aten.calls import Call, Rule, UnsupportedArguments
-from ipujax._adapters.aten.operands import with_gradient_of
+from ipujax._adapters.aten.operands import Operand, with_gradient_of
 
 
 def _adjoint(x: Array) -> Array:
@@ -38,9 +38,8 @@ def cholesky(call: Call, self: Array, *, upper: bool = False) -> Array:
 
 def cholesky_solve(call: Call, self: Array, input2: Array, upper: bool = False) -> Array:
     lower = _adjoint(input2) if upper else input2
-    # PyTorch reads one triangle, but gives both a gradient.
-    lower = with_gradient_of(jnp.tril(lower), lower)
-    return jnp.linalg.solve(lower @ _adjoint(lower), self)
+    value = solve_triangular(call, _adjoint(lower), solve_triangular(call, lower, self, upper=False), upper=True)
+    return with_gradient_of(value, jnp.linalg.solve(lower @ _adjoint(lower), self))  # both triangles get a gradient
 
 
 def eigh(call: Call, self: Array, UPLO: str = "L") -> tuple[Array, Array]:
@@ -61,6 +60,16 @@ def qr(call: Call, A: Array, mode: str = "reduced") -> tuple[Array, Array]:
     return jnp.zeros(call.shape) if mode == "r" else q, r
 
 
+def pseudo_inverse(
+    call: Call, self: Array, *, atol: Operand | None = None, rtol: Operand | None = None, hermitian: bool = False
+) -> Array:
+    if atol is not None:
+        raise UnsupportedArguments("A pseudo-inverse cannot have `atol`. Give `rtol` instead.")
+    rtol = max(self.shape[-2:]) * float(jnp.finfo(self.dtype).eps) if rtol is None else rtol
+    # JAX's own `hermitian` would read both triangles.
+    return jnp.linalg.pinv(with_gradient_of(_hermitian(self, False), self) if hermitian else self, rtol)
+
+
 RULES: dict[str, Rule] = {
     "aten.cholesky_solve.default": cholesky_solve,
     "aten.linalg_cholesky.default": cholesky,
@@ -69,6 +78,7 @@ RULES: dict[str, Rule] = {
     "aten.linalg_eigvalsh.default": lambda call, self, UPLO="L": eigh(call, self, UPLO)[0],
     "aten.linalg_inv.default": lambda call, A: jnp.linalg.inv(A),
     "aten.linalg_matrix_exp.default": lambda call, self: expm(self),
+    "aten.linalg_pinv.atol_rtol_tensor": pseudo_inverse,
     "aten.linalg_qr.default": qr,
     "aten.linalg_slogdet.default": lambda call, A: tuple(jnp.linalg.slogdet(A)),
     "aten.linalg_solve.default": solve,

@@ -26,7 +26,7 @@ def _class_axis(x: Array) -> int:
 def _of_target(x: Array, target: Array) -> Array:
     """Each example's element for its class. Its gradient is a select, which fuses, rather than a scatter into zeros."""
     axis = _class_axis(x)
-    index = jnp.expand_dims(target, axis)
+    index = jnp.expand_dims(jnp.clip(target, 0, x.shape[axis] - 1), axis)
     chosen = lax.broadcasted_iota(index.dtype, x.shape, axis) == index
     value = jnp.take_along_axis(lax.stop_gradient(x), index, axis, mode="clip").squeeze(axis)
     return with_gradient_of(value, jnp.sum(jnp.where(chosen, x, 0), axis))

@@ -95,7 +95,7 @@ def group_norm(
     call: Call, input: Array, weight: Array | None, bias: Array | None, N: int, C: int, HxW: int, group: int, eps: float
 ) -> list[Array]:
     standard, mean, rstd, _ = _standardise(input.reshape(N, group, C // group * HxW), (2,), eps)
-    return [_channel_affine(standard.reshape(input.shape), weight, bias), *_statistics(call, mean, rstd)]
+    return [_channel_affine(standard.reshape(input.shape), weight, bias), mean[..., 0], rstd[..., 0]]
 
 
 def group_norm_backward(

@@ -59,7 +59,7 @@ def cast_exactly(x: Operand, dtype: np.dtype) -> Array:
 
 
 def common_type(*operands: Operand) -> np.dtype:
-    """`torch.result_type`: within the highest kind, tensors with dimensions outrank those without, and those numbers."""
+    """`torch.result_type`: within the highest kind, a tensor outranks a 0-d tensor, which outranks a number."""
 
     def rank(x: Operand) -> tuple[int, int]:
         kind = {"b": 0, "i": 1, "u": 1, "c": 3}.get(jnp.result_type(x).kind, 2)

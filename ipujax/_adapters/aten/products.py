@@ -15,6 +15,11 @@ def linear(call: Call, input: Array, weight: Array, bias: Array | None = None) -
     return product if bias is None else product + cast(bias, call.dtype)
 
 
+def bilinear(call: Call, input1: Array, input2: Array, weight: Array, bias: Array | None = None) -> Array:
+    product = jnp.einsum("...i,oij,...j->...o", input1, weight, input2)
+    return product if bias is None else product + bias
+
+
 def matmul(call: Call, self: Array, other: Array) -> Array:
     return jnp.matmul(cast(self, call.dtype), cast(other, call.dtype))
 
@@ -60,14 +65,20 @@ def pdist(call: Call, self: Array, p: float = 2.0) -> Array:
     return norm(widen(self)[first] - widen(self)[second], p, (-1,))
 
 
+def dist(call: Call, self: Array, other: Array, p: Scalar = 2) -> Array:
+    return norm((widen(self) - widen(other)).ravel(), p, (0,))
+
+
 RULES: dict[str, Rule] = {
     "aten._cdist_forward.default": cdist,
     "aten._grouped_mm.default": grouped_mm,
     "aten._pdist_forward.default": pdist,
     "aten.addmm.default": addmm,
     "aten.baddbmm.default": baddbmm,
+    "aten.bilinear.default": bilinear,
     "aten.bmm.default": lambda call, self, mat2: matmul(call, self, mat2),
     "aten.cdist.default": cdist,
+    "aten.dist.default": dist,
     "aten.linear.default": linear,
     "aten.matmul.default": matmul,
     "aten.mm.default": lambda call, self, mat2: matmul(call, self, mat2),

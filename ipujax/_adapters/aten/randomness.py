@@ -68,8 +68,27 @@ def multinomial(call: Call, self: Array, num_samples: int, replacement: bool = F
     return nan_unless(jnp.all(self >= 0, -1, keepdims=True) & jnp.any(self > 0, -1, keepdims=True), drawn)
 
 
+def rrelu(
+    call: Call,
+    self: Array,
+    noise: Array,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: None = None,
+) -> tuple[Array, Array]:
+    """A leaky ReLU with random slopes, which are its second result."""
+    slopes = jnp.where(self > 0, 1, uniform(call, self, lower, upper) if training else (lower + upper) / 2)
+    return self * slopes, slopes if training else noise
+
+
+def dirichlet(call: Call, self: Array, generator: None = None) -> Array:
+    return random.dirichlet(call.next_key(), widen(lax.stop_gradient(self)))
+
+
 RULES: dict[str, Rule] = {
-    "aten._standard_gamma.default": lambda call, self: random.gamma(call.next_key(), widen(self)),
+    "aten._sample_dirichlet.default": dirichlet,
+    "aten._standard_gamma.default": lambda call, self, generator=None: random.gamma(call.next_key(), widen(self)),
     "aten.bernoulli.Tensor": bernoulli,
     "aten.bernoulli.default": lambda call, self: bernoulli(call, self, self),
     "aten.bernoulli.p": bernoulli,
@@ -93,6 +112,8 @@ RULES: dict[str, Rule] = {
     "aten.randint_like.low_dtype": lambda call, self, low, high: integers(call, low, high),
     "aten.randn.default": lambda call, size: normal(call),
     "aten.randn_like.default": lambda call, self: normal(call),
+    "aten.random.to": lambda call, self, to: integers(call, 0, to),
     "aten.randperm.default": lambda call, n: random.permutation(call.next_key(), n),
+    "aten.rrelu_with_noise_functional.default": rrelu,
     "aten.uniform.default": uniform,
 }

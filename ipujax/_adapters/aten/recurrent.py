@@ -1,4 +1,4 @@
-"""LSTM, GRU and plain recurrent layers, each as one loop for a layer and direction. A sequence is [time, batch, ...]."""
+"""LSTM, GRU and plain recurrent layers, with a loop for each layer and direction. Time is the first axis."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -73,7 +73,7 @@ INEXPRESSIBLE: Mapping[str, str] = {
         "It turns a tensor into a Python number, as `.item()` does, but there are no values yet when JAX compiles. "
         "Keep the number in a tensor, and choose with `torch.where`."
     ),
-    "aten._native_batch_norm_legit.default": "It changes its statistics in place. Use `torch.nn.functional.batch_norm`.",
+    "aten._native_batch_norm_legit.default": "It works in place. Use `torch.nn.functional.batch_norm`.",
     "aten._unique2.default": _SHAPE_FROM_DATA,
     "aten.atan2.out": "It writes into its `out` argument. Use the result of `torch.atan2` instead.",
     "aten.bincount.default": (

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -68,9 +69,14 @@ def _middle(x: Array, axis: int) -> Array:
     return jnp.where(jnp.any(x != x, axis, keepdims=True), jnp.argmax(x != x, axis, keepdims=True), middle)
 
 
-def median_of_all(call: Call, self: Array) -> Array:
+def _middle_number(x: Array, axis: int) -> Array:
+    count = jnp.sum(x == x, axis, keepdims=True)
+    return jnp.take_along_axis(jnp.argsort(x, axis), jnp.maximum(count - 1, 0) // 2, axis)
+
+
+def median_of_all(middle: Callable[[Array, int], Array], call: Call, self: Array) -> Array:
     """The elements that equal the median share its gradient."""
-    median, _ = _pick(call, self.ravel(), 0, _middle)
+    median, _ = _pick(call, self.ravel(), 0, middle)
     return with_gradient_of(median, jnp.mean(self, where=self == median)) if is_inexact(self.dtype) else median
 
 
@@ -113,9 +119,11 @@ RULES: dict[str, Rule] = {
     "aten.histc.default": histc,
     "aten.kthvalue.default": kthvalue,
     "aten.max.dim": _extreme(jnp.argmax),
-    "aten.median.default": median_of_all,
+    "aten.median.default": partial(median_of_all, _middle),
     "aten.median.dim": lambda call, self, dim, keepdim=False: _pick(call, self, dim, _middle),
     "aten.min.dim": _extreme(jnp.argmin),
+    "aten.nanmedian.default": partial(median_of_all, _middle_number),
+    "aten.nanmedian.dim": lambda call, self, dim, keepdim=False: _pick(call, self, dim, _middle_number),
     "aten.searchsorted.Scalar": searchsorted,
     "aten.searchsorted.Tensor": searchsorted,
     "aten.sort.default": sort,
