@@ -17,6 +17,7 @@ QUICK_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):
     QUICK_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*QUICK_FLAGS, os.environ.get("XLA_FLAGS", "")]).strip()
+os.environ["KERAS_BACKEND"] = "jax"
 ipujax.configure(ipus=8)
 # This skips only LLVM's passes, so buffers and memory stay as they are.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -41,6 +42,7 @@ def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", f"{folder}/tests")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/programs"
+    os.environ["KERAS_HOME"] = f"{folder}/keras"  # importing Keras writes its settings there
 
 
 def pytest_collection_finish():

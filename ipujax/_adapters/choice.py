@@ -5,7 +5,7 @@ PyTorch and Keras are optional, so each one's adapter is imported only for a mod
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TypeGuard
@@ -14,17 +14,26 @@ import jax
 from flax import errors, nnx
 from flax.nnx.filterlib import Filter
 
+from ipujax._adapters.keras_models.building import KerasMarks
 from ipujax._adapters.nnx_modules import NnxAdapter
 from ipujax._adapters.protocol import ModelAdapter
 from ipujax._adapters.pytrees import PytreeAdapter, entries_of, modules_in
+from ipujax._compiler.marks import mark_listeners
 from ipujax._util.arrays import is_array
 from ipujax._util.names import leaf_names
 
 if TYPE_CHECKING:
+    import keras
     import torch
+
+mark_listeners.append(KerasMarks())
 
 
 def adapter_for(model: object, trainable: Filter) -> ModelAdapter:
+    if _is_keras_layer(model):  # on Keras's PyTorch backend, it is a PyTorch module too
+        from ipujax._adapters.keras_models.adapter import KerasAdapter
+
+        return KerasAdapter(model, trainable)
     if _is_torch_module(model):
         from ipujax._adapters.pytorch.adapter import TorchAdapter
 
@@ -41,14 +50,14 @@ def adapter_for(model: object, trainable: Filter) -> ModelAdapter:
 
 
 def brings_optimizer(model: object) -> bool:
-    return False
+    return _is_keras_layer(model) and getattr(model, "optimizer", None) is not None
 
 
 def makes_model(model: object) -> TypeGuard[Callable[[], object]]:
     """Whether it is a function of no arguments. Models can be called too, but are NNX modules or pytrees."""
     if not callable(model) or isinstance(model, nnx.Module) or not jax.tree_util.all_leaves([model]):
         return False
-    if _is_torch_module(model):
+    if _is_torch_module(model) or _is_keras_layer(model):
         return False
     try:
         inspect.signature(model).bind()
@@ -78,6 +87,11 @@ def making_with(function: Callable[[], object]) -> Iterator[None]:
 
 def require_traceable(made: object) -> None:
     """For what a model's function has returned."""
+    if _is_keras_layer(made):
+        raise TypeError(
+            "The function makes a Keras model, which cannot be made while it is traced. Call the function yourself, "
+            "and pass the model."
+        )
     if _is_torch_module(made):
         raise TypeError(
             "The function makes a PyTorch module, whose arrays cannot be made on JAX's devices. Pass the module "
@@ -95,6 +109,10 @@ def _no_model(cause: Exception) -> TypeError:
 
 def arrays_in(model: object) -> list[tuple[str, object, nnx.Variable]] | None:
     """The path, the value and the kind of each array of any model. None for a mapping that may be read lazily."""
+    if _is_keras_layer(model):
+        from ipujax._adapters.keras_models.adapter import named_arrays as keras_arrays
+
+        return keras_arrays(model)
     if _is_torch_module(model):
         from ipujax._adapters.pytorch.modules import named_arrays
 
@@ -104,6 +122,25 @@ def arrays_in(model: object) -> list[tuple[str, object, nnx.Variable]] | None:
         return None
     leaves = zip(leaf_names(tree), jax.tree.leaves(tree), entries_of(tree), strict=True)
     return [(name, leaf, own.variable) for name, leaf, own in leaves if is_array(leaf) or isinstance(tree, nnx.State)]
+
+
+def is_keras_dataset(data: object) -> TypeGuard["keras.utils.PyDataset"]:
+    return isinstance(data, getattr(getattr(sys.modules.get("keras"), "utils", None), "PyDataset", ()))
+
+
+def one_pass(data: Iterable[object]) -> Iterable[object]:
+    """A Keras data set expects to be told when a pass begins and ends, which is when most of them shuffle."""
+
+    def told(dataset: "keras.utils.PyDataset") -> Iterator[object]:
+        dataset.on_epoch_begin()
+        yield from dataset
+        dataset.on_epoch_end()
+
+    return told(data) if is_keras_dataset(data) else data
+
+
+def _is_keras_layer(model: object) -> TypeGuard["keras.Layer"]:
+    return isinstance(model, getattr(sys.modules.get("keras"), "Layer", ()))
 
 
 def _is_torch_module(model: object) -> TypeGuard["torch.nn.Module"]:

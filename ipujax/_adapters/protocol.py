@@ -40,11 +40,13 @@ class Entry(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """The arguments of `Trainer` that a model may bring with it."""
+    """The arguments of `Trainer` that a model may bring with it, and the two that its loss must allow for."""
 
     loss_fn: Callable[..., object] | None
     optimizer: optax.GradientTransformation | None
     precision: Precision
+    micro_batches: int = 1
+    reduction: str = "running_mean"
 
 
 class ModelAdapter(Protocol):
@@ -109,9 +111,24 @@ class ModelAdapter(Protocol):
         """The keys under which a file of weights has that array."""
         return [name]
 
+    def renamed(self, paths: Collection[str]) -> dict[str, str]:
+        """Its own path for each of these, if they are the whole model's under other automatic names."""
+        return {}
+
     def completed(self, recipe: Recipe) -> Recipe:
         """What the user gave, checked against the model, and with the model's own in place of what is missing."""
         return recipe
+
+    def optimizer_state_in(self, model: object, optimizer: object) -> optax.OptState | None:
+        """The state to go on from, if the optimizer that was given, or else the model's own, has trained already."""
+        return None
+
+    def give_optimizer_state(self, model: object, state: Callable[[], optax.OptState]) -> None:
+        """For a model from `build`, if the optimizer is a part of it."""
+
+    def rises(self, metric: str) -> bool:
+        """Whether the model's own metric of that name is known to be better when it is higher."""
+        return False
 
     def finished(self, figures: dict[str, Leaf]) -> dict[str, Leaf]:
         """The figures of an update, an epoch or an evaluation, with the model's own metrics made from their totals."""

@@ -14,7 +14,7 @@ from flax.nnx.filterlib import Filter
 from jax.sharding import NamedSharding
 
 from ipujax._adapters.protocol import Entry, ModelAdapter, ModelArrays, ModelLeaf, NextKey, Result
-from ipujax._util.arrays import MeshAxes, is_key, plain_array, shape_of_leaf, split_of
+from ipujax._util.arrays import MeshAxes, is_array, is_key, plain_array, shape_of_leaf, split_of
 from ipujax._util.names import first_few, join, keys_of, leaf_names
 
 _PLAIN = (bool, int, float, str, np.dtype, type(None))
@@ -35,7 +35,8 @@ class PytreeAdapter(ModelAdapter):
         self.aliases, self.other_leaves, self.settings = {}, self._other_leaves(model), self.settings_in(model)
 
     def arrays(self, model: object) -> ModelArrays[ModelLeaf]:
-        if bool(modules_in(model)) != isinstance(self._skeleton, nnx.GraphDef):
+        is_opaque = jax.tree_util.all_leaves([model]) and not is_array(model) and not isinstance(model, nnx.Module)
+        if is_opaque or bool(modules_in(model)) != isinstance(self._skeleton, nnx.GraphDef):
             raise ValueError(f"Expected a model like the trainer's own, but got a {type(model).__name__}.")
         _, trees = self._split(model)
         for kind, ours, theirs in zip(ModelArrays._fields, self.names, map(leaf_names, trees), strict=True):

@@ -1,10 +1,10 @@
 """What a model can tell the compiler: where its stages begin, and which values to keep for the backward pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,11 +27,25 @@ Y = TypeVar("Y")
 mark_other_leaf: ContextVar[Callable[[object], object]] = ContextVar("mark_other_leaf", default=lambda leaf: leaf)
 
 
+class MarkListener(Protocol):
+    """Hears of every mark, for a library whose models are put together before anything is traced."""
+
+    def stage(self, index: int) -> AbstractContextManager[None]:
+        """Surrounds the block."""
+
+    def checkpoint(self, given: object, marked: object) -> None:
+        """A leaf, and what is returned for it."""
+
+
+mark_listeners: list[MarkListener] = []
+
+
 @contextmanager
 def stage(index: int) -> Iterator[None]:
     """Puts the operations inside the `with` block in pipeline stage `index`.
 
-    Unmarked operations stay in the stage before them. Outside a `Trainer` the mark does nothing.
+    Unmarked operations stay in the stage before them. Outside a `Trainer` the mark does nothing. Around the
+    building of a Keras model, it marks the layers that are called or made in the block.
 
     Example:
         >>> def staged_loss(model, x):
@@ -42,7 +56,10 @@ def stage(index: int) -> Iterator[None]:
         >>> len(ipujax.Trainer(model, staged_loss, optax.sgd(0.1)).plan(batch).stages)
         2
     """
-    with jax.named_scope(f"{STAGE_SCOPE}{whole_number('A stage number', index, 0, MOST_DEVICES - 1)}"):
+    index = whole_number("A stage number", index, 0, MOST_DEVICES - 1)
+    with jax.named_scope(f"{STAGE_SCOPE}{index}"), ExitStack() as listening:
+        for listener in mark_listeners:
+            listening.enter_context(listener.stage(index))
         checkpoint_name(0, STAGE_ENTRY)  # so that a stage without operations still exists
         yield
 
@@ -51,7 +68,7 @@ def checkpoint(values: Tree) -> Tree:
     """Returns `values`, any pytree, marked as kept for the backward pass.
 
     A stage with marks keeps its inputs and the marked values, and rebuilds everything else one
-    stretch at a time. Outside a `Trainer` the mark does nothing.
+    stretch at a time. Outside a `Trainer` the mark does nothing. It also takes the symbolic tensors of Keras.
 
     Example:
         >>> def thrifty_loss(model, x):
@@ -59,8 +76,14 @@ def checkpoint(values: Tree) -> Tree:
         >>> float(ipujax.Trainer(model, thrifty_loss, optax.sgd(0.1)).step(batch)["loss"])
         1.0
     """
-    mark_other = mark_other_leaf.get()
-    return jax.tree.map(lambda x: checkpoint_name(x, CHECKPOINT) if isinstance(x, jax.Array) else mark_other(x), values)
+
+    def mark(leaf: object) -> object:
+        marked = checkpoint_name(leaf, CHECKPOINT) if isinstance(leaf, jax.Array) else mark_other_leaf.get()(leaf)
+        for listener in mark_listeners:
+            listener.checkpoint(leaf, marked)
+        return marked
+
+    return jax.tree.map(mark, values)
 
 
 def scan(

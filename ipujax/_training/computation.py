@@ -28,6 +28,7 @@ from ipujax._runtime.state.train_state import TrainState
 from ipujax._runtime.state.update_rule import UpdateRule
 from ipujax._training.batch import Batch
 from ipujax._training.functions import UserFunction, loss_function, prediction_function
+from ipujax._training.totals import Logs, as_logged
 from ipujax._util.arrays import shape_of_leaf
 from ipujax._util.checks import one_of, whole_number
 from ipujax._util.names import advice_on_filters
@@ -73,6 +74,10 @@ class Computation:
             raise ValueError(
                 "This trainer has no optimizer, so it cannot train. Build it as Trainer(model, loss_fn, optimizer)."
             )
+
+    def finished(self, logs: Logs) -> Logs:
+        """With the model's own metrics in place of their totals."""
+        return {name: as_logged(value) for name, value in self.adapter.finished(logs).items()}
 
     def planner(
         self,
@@ -152,7 +157,8 @@ def define(
     # Weights that never change need no master copy, unless they are to be stored in another type.
     trained = trainable if trains or precision.weights is not None else nnx.Nothing()
     adapter, maker = _trace_maker(model, trained) if makes_model(model) else (adapter_for(model, trained), None)
-    loss_fn, optimizer, precision = adapter.completed(Recipe(loss_fn, optimizer, precision))
+    micro_batches, reduction = whole_number("micro_batches", micro_batches), one_of("reduction", reduction, REDUCTIONS)
+    loss_fn, optimizer, precision, *_ = adapter.completed(Recipe(loss_fn, optimizer, precision, micro_batches, reduction))
     if not callable(loss_fn) and (trains or loss_fn is not None):
         raise TypeError(f"loss_fn must be a function of (model, batch); got a {type(loss_fn).__name__}.")
     if trains and not adapter.names.weights:
@@ -163,8 +169,8 @@ def define(
     rule = UpdateRule(
         optimizer=as_optimizer(optax.identity() if optimizer is None else optimizer),
         weight_tree=adapter.weight_tree,
-        micro_batches=whole_number("micro_batches", micro_batches),
-        reduction=one_of("reduction", reduction, REDUCTIONS),
+        micro_batches=micro_batches,
+        reduction=reduction,
         precision=precision,
         ema=ema,
         seed=whole_number("seed", seed, minimum=0),

@@ -7,6 +7,7 @@ import chex
 import jax
 import numpy as np
 
+from ipujax._adapters.choice import is_keras_dataset, one_pass
 from ipujax._runtime.state.arrays import StateArray
 from ipujax._runtime.state.banded import AnyPlacement, stored_at
 from ipujax._runtime.state.figures import Combine, NoMean, nonzero
@@ -33,7 +34,7 @@ def finite_batches(data: Any, name: str) -> Iterable[object]:
         return [data]
     check_source(data, name)
     if not isinstance(data, Batches):
-        return read_within(lambda: back_in(callers_mesh()), data)
+        return read_within(lambda: back_in(callers_mesh()), one_pass(data))
     if data.repeat:
         raise ValueError(f"{name} is endless. Make its Batches with repeat=False.")
     return data.epoch(0)
@@ -122,7 +123,7 @@ def evaluate(runner: Runner, data: object, ema: bool, name: str = "data", keep_r
                 totals.add(metric, combine.along_first_axis(widened(np.asarray(each.value))), combine)
         if keep_rows:
             joined.add({metric: each.value for metric, each in results.items() if isinstance(each, Rows)})
-    if not (logs := totals.result()):
+    if not (logs := runner.computation.finished(totals.result())):
         raise ValueError(f"There is nothing to evaluate: {name} has no rows. If it is a generator, it may be used up.")
     return logs | joined.result() if keep_rows else logs
 
@@ -140,7 +141,10 @@ def predict(
             raise ValueError(
                 "These Batches shuffle, so predictions would not line up with the rows. Use shuffle=False."
             )
-        batches = (as_batch(batch, empty_allowed=True) for batch in finite_batches(inputs, "inputs"))
+        given = finite_batches(inputs, "inputs")
+        if fn is call_model and is_keras_dataset(inputs):  # its batches may have targets too
+            given = (batch[0] if isinstance(batch, tuple | list) else batch for batch in given)
+        batches = (as_batch(batch, empty_allowed=True) for batch in given)
     elif (whole := as_batch(inputs, empty_allowed=True)).rows:
         size = batch_size or runner.batch_rows or 32 * runner.rule.micro_batches
         batches = (whole.take(slice(start, start + size)) for start in range(0, whole.rows, size))

@@ -58,18 +58,22 @@ class Trainer:
     Args:
         model: An NNX module, or a pytree whose floating-point arrays are the weights. Or a function of no
             arguments that returns one: its arrays are then made on their own devices, never all in one place.
+            Or a PyTorch module. Or a Keras model on the JAX backend: a compiled one brings its own loss,
+            metrics and optimizer, and its batches are `(x, y)` or `(x, y, sample_weight)`.
         loss_fn: Maps the model and one micro-batch to a loss, or a loss and a dict of metrics. A
             parameter named `key` gets a fresh random key, one named `training` a static bool, and one
-            named `update` the number of updates so far. Without it the trainer only predicts.
-        optimizer: Any Optax transformation. It works in float32, and is offered `value=loss`.
-            Without it the trainer evaluates, predicts and plans.
+            named `update` the number of updates so far. Without a loss the trainer only predicts. A PyTorch
+            or Keras model is called as usual there, with JAX arrays, and is in the right mode.
+        optimizer: Any Optax transformation or, for a Keras model, a Keras optimizer. It works in float32, and
+            is offered `value=loss`. Without one the trainer evaluates, predicts and plans.
         micro_batches: Parts of each batch, over all replicas.
         reduction: How their gradients combine: "running_mean", "mean" or "sum".
         layout: Where and when things run.
         precision: Number formats, loss scale and traps.
         ema: The decay of a moving average of the weights, or a schedule of it.
-        trainable: An NNX filter. Other weights get no gradient, optimizer state or average.
-        seed: For `key` and stochastic rounding. NNX dropout uses the model's own streams.
+        trainable: An NNX filter. Other weights get no gradient, optimizer state or average. Nor do those that
+            PyTorch's `requires_grad` or Keras's `trainable` has frozen.
+        seed: For `key`, stochastic rounding and PyTorch's dropout. NNX and Keras use the model's own streams.
 
     Example:
         >>> def loss_fn(model, x):
@@ -108,6 +112,9 @@ class Trainer:
             store.replace(
                 {p: store.placement(p).fill(as_source(a)) for p, a in arrays if not isinstance(a, jax.ShapeDtypeStruct)}
             )
+        if (state := adapter.optimizer_state_in(model, optimizer)) is not None:
+            leaves = zip(*map(jax.tree.leaves, (store.positions.optimizer, state, store.shapes.optimizer)), strict=True)
+            store.replace({p: store.placement(p).fill(as_source(a.astype(own.dtype))) for p, a, own in leaves})
         self._attach(Runner(computation, layout, store), Position())
 
     def _attach(self, runner: Runner, position: Position) -> None:
@@ -127,7 +134,7 @@ class Trainer:
 
     @property
     def hyperparameters(self) -> MutableMapping[str, Value]:
-        """What `optax.inject_hyperparams` holds, and "ema" if the decay is a number.
+        """What `optax.inject_hyperparams` holds, a Keras optimizer's "learning_rate", and "ema" if that is a number.
 
         A value that is assigned counts from the next update on, and compiles nothing. Checkpoints keep it.
 
@@ -156,7 +163,7 @@ class Trainer:
     @outside_any_mesh
     def model(self) -> Any:
         """An independent copy of the whole model, on one device. Assigning one loads it and restarts the average."""
-        return self._adapter.build(self._copies(self._store.positions.model))
+        return self._built(ema=False)
 
     @model.setter
     @outside_any_mesh
@@ -168,7 +175,7 @@ class Trainer:
     @outside_any_mesh
     def ema_model(self) -> Any:
         """A copy of the model with the float32 averages as weights, and the current running statistics."""
-        return self._adapter.build(self._copies(self._model_positions(ema=True)))
+        return self._built(ema=True)
 
     @property
     @outside_any_mesh
@@ -176,6 +183,11 @@ class Trainer:
         """An independent copy."""
         self._runner.computation.require_optimizer()
         return unbox_keys(self._copies(self._store.positions.optimizer))
+
+    def _built(self, ema: bool) -> object:
+        model = self._adapter.build(self._copies(self._model_positions(ema)))
+        self._adapter.give_optimizer_state(model, lambda: self.optimizer_state)
+        return model
 
     def _model_positions(self, ema: bool) -> ModelArrays[int]:
         positions = self._store.positions.model

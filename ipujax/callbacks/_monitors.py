@@ -23,6 +23,13 @@ class _CountAndUpdate(_Count):
     update: int | None  # of the best epoch
 
 
+class _Unsaid(str):
+    """A default that can be told from the same value when it is given."""
+
+
+_USUAL_MODE = _Unsaid("min")
+
+
 class _Monitor(Callback):
     """Counts the epochs since `monitor` last improved."""
 
@@ -31,13 +38,14 @@ class _Monitor(Callback):
             raise ValueError(f"min_delta must be at least 0, got {min_delta}.")
         self._monitor, self._min_delta, self._patience = monitor, min_delta, whole_number("patience", patience)
         self._sign = 1 if one_of("mode", mode, ("min", "max")) == "min" else -1
+        self._model_may_say = mode is _USUAL_MODE
         self.state_identity = StateIdentity(f"{mode} {monitor}")
         self._best, self._waited = math.inf, 0
 
     def close(self) -> None:
         self._best, self._waited = math.inf, 0
 
-    def _improves(self, logs: Logs) -> bool:
+    def _improves(self, trainer: Trainer, logs: Logs) -> bool:
         if self._monitor not in logs or np.size(logs[self._monitor]) != 1:
             numbers = [name for name in logs if np.size(logs[name]) == 1]
             raise ValueError(
@@ -45,7 +53,8 @@ class _Monitor(Callback):
                 "Monitor one of those, or pass validation= to fit."
             )
         self._waited += 1
-        if (score := self._sign * np.asarray(logs[self._monitor]).item()) < self._best - self._min_delta:
+        sign = -1 if self._model_may_say and trainer._adapter.rises(self._monitor) else self._sign
+        if (score := sign * np.asarray(logs[self._monitor]).item()) < self._best - self._min_delta:
             self._best, self._waited = float(score), 0
         return not self._waited
 
@@ -61,7 +70,7 @@ class EarlyStopping(_Monitor):
     `checkpoint_dir`, the best epoch's checkpoint is never pruned.
 
     Args:
-        mode: "min" or "max": which way is better.
+        mode: "min" or "max": which way is better. If it is not given, a Keras metric such as accuracy says so itself.
         restore_best: Loads the best epoch's model and its average when `fit` ends. Without a `checkpoint_dir`,
             a copy of them stays on the devices until then.
 
@@ -77,7 +86,7 @@ class EarlyStopping(_Monitor):
         *,
         patience: int = 3,
         min_delta: float = 0.0,
-        mode: str = "min",
+        mode: str = _USUAL_MODE,
         restore_best: bool = False,
     ) -> None:
         super().__init__(monitor, patience, min_delta, mode)
@@ -102,7 +111,7 @@ class EarlyStopping(_Monitor):
         return self._has_waited_enough
 
     def on_epoch(self, trainer: Trainer, epoch: int, logs: Logs) -> bool:
-        if self._improves(logs):
+        if self._improves(trainer, logs):
             self._keep(trainer)
         return self._has_waited_enough
 
@@ -128,7 +137,7 @@ class ReduceOnPlateau(_Monitor):
         factor: What it is multiplied by: more than 0, and less than 1.
         minimum: It is not lowered past this. A negative value, such as a step size for descent, shrinks towards
             `-minimum` instead.
-        mode: "min" or "max": which way is better.
+        mode: "min" or "max": which way is better. If it is not given, a Keras metric such as accuracy says so itself.
 
     Example:
         >>> lowering = ipujax.callbacks.ReduceOnPlateau("loss", patience=1, min_delta=0.5)
@@ -145,7 +154,7 @@ class ReduceOnPlateau(_Monitor):
         patience: int = 2,
         minimum: float = 0.0,
         min_delta: float = 0.0,
-        mode: str = "min",
+        mode: str = _USUAL_MODE,
     ) -> None:
         super().__init__(monitor, patience, min_delta, mode)
         if not 0 < factor < 1:
@@ -173,7 +182,7 @@ class ReduceOnPlateau(_Monitor):
             )
 
     def on_epoch(self, trainer: Trainer, epoch: int, logs: Logs) -> None:
-        if not self._improves(logs) and self._has_waited_enough:
+        if not self._improves(trainer, logs) and self._has_waited_enough:
             value = trainer.hyperparameters[self._name]
             size = np.clip(self._minimum, np.abs(value) * self._factor, np.abs(value))
             trainer.hyperparameters[self._name] = np.copysign(size, value)

@@ -38,6 +38,7 @@ RULES: dict[str, Rule] = {
     "aten.fill.Tensor": lambda call, self, value: filled(call, value),
     "aten.full.default": lambda call, size, fill_value: filled(call, fill_value),
     "aten.full_like.default": lambda call, self, fill_value: filled(call, fill_value),
+    "aten.new_empty_strided.default": lambda call, self, size, stride: filled(call, 0),
     "aten.scalar_tensor.default": lambda call, s: filled(call, s),
     "aten.tril_indices.default": _triangle(np.tril),
     "aten.triu_indices.default": _triangle(np.triu),

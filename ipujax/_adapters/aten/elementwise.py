@@ -137,11 +137,6 @@ def round_to(call: Call, self: Array, *, decimals: int) -> Array:
     return jnp.round(lax.stop_gradient(self), decimals)
 
 
-def polygamma(call: Call, n: int, self: Array) -> Array:
-    x = cast(self, wide(call.dtype))
-    return lax.polygamma(cast(n, x.dtype), x) if n else lax.digamma(x)
-
-
 def polar(call: Call, abs: Array, angle: Array) -> Array:
     return lax.complex(abs * jnp.cos(angle), abs * jnp.sin(angle))
 
@@ -211,6 +206,7 @@ _FUNCTIONS: dict[str, Unary] = {
 }
 _AS_GIVEN: dict[str, Unary] = {
     "_conj": jnp.conj,
+    "_conj_physical": jnp.conj,
     "_neg_view": lax.neg,
     "abs": absolute,
     "angle": _angle,
@@ -245,7 +241,9 @@ _ARITHMETIC: dict[str, Binary] = {
     "fmin.default": lambda x, y: jnp.where((x <= y) | (y != y), x, y),
     "fmod.Scalar": jnp.fmod,
     "fmod.Tensor": jnp.fmod,
+    "gcd.default": jnp.gcd,
     "hypot.default": jnp.hypot,
+    "lcm.default": jnp.lcm,
     "ldexp.Tensor": lambda x, y: x * jnp.power(2, y),
     "logaddexp.default": jnp.logaddexp,
     "maximum.default": jnp.maximum,
@@ -287,7 +285,6 @@ RULES: dict[str, Rule] = {
     "aten.mul.Scalar": mul,
     "aten.mul.Tensor": mul,
     "aten.polar.default": polar,
-    "aten.polygamma.default": polygamma,
     "aten.pow.Scalar": power,
     "aten.pow.Tensor_Scalar": power,
     "aten.pow.Tensor_Tensor": power,

@@ -122,6 +122,11 @@ def repeat_interleave(call: Call, repeats: Array, *, output_size: int | None = N
     return nan_unless(jnp.sum(repeats) == call.shape[0], indices)
 
 
+def nonzero_static(call: Call, self: Array, *, size: int, fill_value: int = -1) -> Array:
+    places = jnp.argwhere(self, size=size)
+    return jnp.where(jnp.arange(size)[:, None] < jnp.count_nonzero(self), places, fill_value)
+
+
 RULES: dict[str, Rule] = {
     "aten._embedding_bag.default": embedding_bag,
     "aten._embedding_bag_forward_only.default": embedding_bag,
@@ -130,5 +135,6 @@ RULES: dict[str, Rule] = {
     "aten.gather.default": gather,
     "aten.index.Tensor": index,
     "aten.index_select.default": index_select,
+    "aten.nonzero_static.default": nonzero_static,
     "aten.repeat_interleave.Tensor": repeat_interleave,
 }

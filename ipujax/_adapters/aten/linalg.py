@@ -70,9 +70,18 @@ def pseudo_inverse(
     return jnp.linalg.pinv(with_gradient_of(_hermitian(self, False), self) if hermitian else self, rtol)
 
 
+def cholesky_with_info(
+    call: Call, self: Array, *, upper: bool = False, check_errors: bool = False
+) -> tuple[Array, Array]:
+    """The second result is one for a failure, where PyTorch's says at which row it failed."""
+    factor = cholesky(call, self, upper=upper)
+    return factor, jnp.any(jnp.isnan(factor), (-2, -1))
+
+
 RULES: dict[str, Rule] = {
     "aten.cholesky_solve.default": cholesky_solve,
     "aten.linalg_cholesky.default": cholesky,
+    "aten.linalg_cholesky_ex.default": cholesky_with_info,
     "aten.linalg_det.default": lambda call, A: jnp.linalg.det(A),
     "aten.linalg_eigh.default": eigh,
     "aten.linalg_eigvalsh.default": lambda call, self, UPLO="L": eigh(call, self, UPLO)[0],

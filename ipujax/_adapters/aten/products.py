@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from ipujax._adapters.aten.calls import Call, Rule, UnsupportedArguments
-from ipujax._adapters.aten.operands import Scalar, cast, widen
+from ipujax._adapters.aten.operands import Scalar, cast, wide, widen
 from ipujax._adapters.aten.reductions import norm
 
 
@@ -26,14 +26,22 @@ def matmul(call: Call, self: Array, other: Array) -> Array:
 
 def addmm(call: Call, self: Array, mat1: Array, mat2: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
     product = matmul(call, mat1, mat2)
-    product = product if alpha == 1 else product * alpha
+    product = product if alpha == 1 else widen(product) * cast(alpha, wide(call.dtype))
     if beta == 0:  # not even a NaN is read
         return product
-    return product + cast(self if beta == 1 else self * beta, call.dtype)
+    return product + (cast(self, product.dtype) if beta == 1 else self * cast(beta, wide(call.dtype)))
 
 
 def baddbmm(call: Call, self: Array, batch1: Array, batch2: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
     return addmm(call, self, batch1, batch2, beta=beta, alpha=alpha)
+
+
+def addmv(call: Call, self: Array, mat: Array, vec: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
+    return addmm(call, self, mat, vec, beta=beta, alpha=alpha)
+
+
+def addbmm(call: Call, self: Array, batch1: Array, batch2: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
+    return addmm(call, self, lax.collapse(batch1.swapaxes(0, 1), 1), lax.collapse(batch2, 0, 2), beta=beta, alpha=alpha)
 
 
 def grouped_mm(
@@ -73,7 +81,9 @@ RULES: dict[str, Rule] = {
     "aten._cdist_forward.default": cdist,
     "aten._grouped_mm.default": grouped_mm,
     "aten._pdist_forward.default": pdist,
+    "aten.addbmm.default": addbmm,
     "aten.addmm.default": addmm,
+    "aten.addmv.default": addmv,
     "aten.baddbmm.default": baddbmm,
     "aten.bilinear.default": bilinear,
     "aten.bmm.default": lambda call, self, mat2: matmul(call, self, mat2),

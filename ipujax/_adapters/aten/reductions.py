@@ -98,6 +98,8 @@ def _logsumexp(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
 
 
 RULES: dict[str, Rule] = {
+    "aten._is_all_true.default": _truth(jnp.all),
+    "aten._is_any_true.default": _truth(jnp.any),
     "aten.all.default": _truth(jnp.all),
     "aten.all.dim": _truth(jnp.all),
     "aten.all.dims": _truth(jnp.all),

@@ -68,18 +68,25 @@ _SIZE_FROM_DATA = (
     "It asks for the size or layout of a tensor whose shape depends on values, and JAX fixes every shape when it "
     "compiles. Keep all the elements, and mask the unwanted ones with `torch.where`."
 )
+_PYTHON_NUMBER = (
+    "It turns tensors into a Python value, as `.item()` does, but they have no values yet when JAX compiles. "
+    "Keep the value in a tensor, and choose with `torch.where`."
+)
 INEXPRESSIBLE: Mapping[str, str] = {
-    "aten._local_scalar_dense.default": (
-        "It turns a tensor into a Python number, as `.item()` does, but there are no values yet when JAX compiles. "
-        "Keep the number in a tensor, and choose with `torch.where`."
-    ),
+    "aten._local_scalar_dense.default": _PYTHON_NUMBER,
     "aten._native_batch_norm_legit.default": "It works in place. Use `torch.nn.functional.batch_norm`.",
+    "aten._pack_padded_sequence.default": (
+        "The shape of a packed sequence depends on the lengths, and JAX fixes every shape when it compiles. "
+        "Give the layer the padded batch, and pick each sequence's last output by its length."
+    ),
     "aten._unique2.default": _SHAPE_FROM_DATA,
+    "aten.allclose.default": _PYTHON_NUMBER,
     "aten.atan2.out": "It writes into its `out` argument. Use the result of `torch.atan2` instead.",
     "aten.bincount.default": (
         "The length of its result depends on a tensor's values, and JAX fixes every shape when it compiles. "
         "Use `torch.histc`, or `scatter_add` into zeros."
     ),
+    "aten.equal.default": _PYTHON_NUMBER,
     "aten.masked_select.default": _SHAPE_FROM_DATA,
     "aten.nonzero.default": _SHAPE_FROM_DATA,
     "aten.resize_.default": "It changes a tensor's storage in place. Make a new tensor, with `reshape` or `pad`.",

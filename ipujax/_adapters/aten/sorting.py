@@ -38,6 +38,7 @@ def _position(function: Callable[..., Array]) -> Rule:
 def _running_extreme(function: Callable[[Array, int], Array]) -> Rule:
     def latest(x: Array, axis: int) -> Array:
         """Here it is the last of equals that wins."""
+        x = x.astype(int) if x.dtype == bool else x
         leads = (x == function(x, axis)) | (x != x)
         return lax.cummax(jnp.where(leads, lax.broadcasted_iota(jnp.int32, x.shape, axis), 0), axis)
 
@@ -90,6 +91,8 @@ def searchsorted(
     side: str | None = None,
     sorter: Array | None = None,
 ) -> Array:
+    if 0 in call.shape:
+        return jnp.zeros(call.shape, call.dtype)
     dtype = jnp.result_type(sorted_sequence, self) if jnp.ndim(self) else common_type(sorted_sequence, self)
     rows = sorted_sequence if sorter is None else jnp.take_along_axis(sorted_sequence, sorter, -1)
     rows = cast(rows, dtype).reshape(math.prod(rows.shape[:-1]), rows.shape[-1])

@@ -9,16 +9,14 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from types import FrameType, FunctionType
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.fx.node import map_aggregate
 
-from ipujax._adapters.pytorch.origins import Origin, is_library_file, origin_in
+from ipujax._adapters.pytorch.origins import Line, Origin, is_library_file, origin_in
 from ipujax._adapters.pytorch.watching import DRAW_IN_TORCH, HOST_DRAW, TorchCall
-
-Repeat = Callable[[], list[TorchCall]]  # calls the module again
-Attributes = dict[tuple[int, str], object]  # by a module's id and a path within it
 
 _PLAIN = (bool, int, float, str, type(None))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -26,53 +24,111 @@ _SEEN_ELSEWHERE = ("_modules", "_flat_weights", "_flat_weight_refs")  # the last
 _DEEPEST = 4
 
 
-class HostGenerators:
-    """Python's and NumPy's random generators, as they were before a call."""
+class Attribute(NamedTuple):
+    """A number, a text or a plain tensor that a module holds, such as "history[0]"."""
 
-    def __init__(self) -> None:
-        self._others = [each for each in gc.get_objects() if type(each) in _GENERATORS]
-        self._before = self._states()
+    layer: torch.nn.Module
+    path: str
 
-    def _states(self) -> bytes:
-        return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), self._others))
 
-    def refuse_draws(self, repeat: Repeat, modules: Mapping[int, Origin]) -> None:
-        """Another thread may have drawn, such as one that loads data. Only the module draws at the same point twice."""
-        if self._states() != self._before:
-            first, second = self._draws_in(repeat, modules), self._draws_in(repeat, modules)
+class PythonState:
+    """The random generators outside PyTorch, and a model's attributes, as they were before a call.
+
+    Most calls change neither. One that does is repeated, to see whether the change matters and which line makes it.
+
+    Args:
+        repeat: Calls the model again, and gives its calls of PyTorch.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, origins: Mapping[int, Origin], repeat: Callable[[], list[TorchCall]]
+    ) -> None:
+        self._model, self._origins, self._repeat = model, origins, repeat
+        # The collector lists nothing that gc.freeze has set aside, so the classes' own globals are searched too.
+        scopes = {type(layer).__module__: _forward_of(layer).__globals__ for layer in model.modules()}
+        objects = [*gc.get_objects(), *(value for scope in scopes.values() for value in scope.values())]
+        self._generators = [each for each in objects if type(each) in _GENERATORS]
+        self._draws, self._attributes = self._generator_states(), _attributes_of(model)
+
+    def refuse_draws(self) -> None:
+        """Another thread may have drawn, such as one that loads data. Only the model draws at the same point twice."""
+        if self._generator_states() != self._draws:
+            first, second = (self._lines_that_change(self._generator_states) for _ in range(2))
             if both := first.keys() & second.keys():
                 raise first[min(both)].refusal(HOST_DRAW, DRAW_IN_TORCH)
 
-    def _draws_in(self, repeat: Repeat, modules: Mapping[int, Origin]) -> dict[int, Origin]:
-        """The lines of the user's during which a generator moved, by their turn among all that ran."""
-        draws: dict[int, Origin] = {}
+    def refuse_carried_attributes(self, calls: list[TorchCall]) -> set[tuple[str, str]]:
+        """A call may set attributes, if the next would do just the same. It gives the module and the name of each."""
+        after = _attributes_of(self._model)
+        if not (changed := _differences(self._attributes, after, same_tensors=True)):
+            return set()
+        again = self._repeat()
+        left = {id(after[own]): own for own in changed if isinstance(after.get(own), torch.Tensor)}
+        for call in again:
+            for attribute in filter(None, (left.get(id(leaf)) for leaf in _leaves(call))):
+                raise self._carried(attribute, call.origin.line)
+        for attribute in _differences(after, _attributes_of(self._model), same_tensors=False):
+            line = self.line_that_changes(lambda: _outline(_attributes_of(self._model)))
+            raise self._carried(attribute, line)
+        for first, second in zip(calls, again, strict=False):
+            if _summary(first) != _summary(second) or (first is calls[-1]) != (second is again[-1]):
+                raise self._carried(changed[0], first.origin.line)
+        return {(self._origins[id(layer)].path, path.partition("[")[0]) for layer, path in changed}
+
+    def _carried(self, attribute: Attribute, line: Line | None) -> ValueError:
+        origin = self._origins[id(attribute.layer)]._replace(line=line)
+        return origin.refusal(
+            f"keeps {attribute.path} from one call to the next, but its Python code runs only once",
+            "Keep that state in a tensor from register_buffer, or compute it anew in every call.",
+        )
+
+    def line_that_changes(self, snapshot: Callable[[], object]) -> Line | None:
+        return next((origin.line for origin in self._lines_that_change(snapshot).values()), None)
+
+    def _generator_states(self) -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), self._generators))
+
+    def _lines_that_change(self, snapshot: Callable[[], object]) -> dict[int, Origin]:
+        """The user's lines that change the snapshot in a repeat, by their turn. Time inside a library does not count."""
+        found: dict[int, Origin] = {}
         turns = count()
-        running: tuple[int, Origin, bytes] | None = None
+        running: tuple[int, Origin, object] | None = None
 
         def trace(frame: FrameType, event: str, _: object) -> Callable | None:
             nonlocal running
-            if frame.f_code.co_filename == random.__file__:
-                return None  # it counts as part of the line that called it
-            if running and self._states() != running[2]:
-                draws[running[0]] = running[1]
+            if frame.f_code.co_filename == random.__file__ or frame.f_code.co_name == "__setattr__":
+                return None  # these count as part of the line that called them
+            if running and snapshot() != running[2]:
+                found[running[0]] = running[1]
             running, user = None, frame.f_back if event == "return" else frame
-            if event != "call" and user and not is_library_file(user.f_code.co_filename):
-                running = next(turns), origin_in(traceback.walk_stack(user), modules), self._states()
-            # A library's frame is followed only if it returns to the user's line, which may then go on to draw.
-            is_near = any(own and not is_library_file(own.f_code.co_filename) for own in (frame, frame.f_back))
-            return trace if is_near else None
+            if event != "call" and user and _is_users(user):
+                running = next(turns), origin_in(traceback.walk_stack(user), self._origins), snapshot()
+            return trace if _is_users(frame) or (frame.f_back and _is_users(frame.f_back)) else None
+
+        def trace_calls(frame: FrameType, event: str, argument: object) -> Callable | None:
+            is_near = _is_users(frame) or (frame.f_back and _is_users(frame.f_back))
+            return trace(frame, event, argument) if is_near else None
 
         before = sys.gettrace()
-        sys.settrace(trace)
+        sys.settrace(trace_calls)
         try:
-            repeat()
+            self._repeat()
         finally:
             sys.settrace(before)
-        return draws
+        return found
 
 
-def attributes_of(model: torch.nn.Module) -> Attributes:
-    """The numbers, texts and plain tensors that its modules hold, and that their hooks and `forward` can name."""
+def _is_users(frame: FrameType) -> bool:
+    return not is_library_file(frame.f_code.co_filename)
+
+
+def _forward_of(layer: torch.nn.Module) -> FunctionType:
+    forward = inspect.unwrap(type(layer).forward)
+    return forward if isinstance(forward, FunctionType) else torch.nn.Module.forward
+
+
+def _attributes_of(model: torch.nn.Module) -> dict[Attribute, object]:
+    """They include what a module's hooks and its `forward` name from outside."""
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     functions: set[FunctionType] = set()
 
@@ -84,20 +140,21 @@ def attributes_of(model: torch.nn.Module) -> Attributes:
                 yield from within(f"{path}[{key!r}]", inner, depth + 1)
         elif isinstance(value, FunctionType) and value not in functions:
             functions.add(value)
-            if not is_library_file(value.__code__.co_filename):
-                for name, inner in _named_by(value).items():
-                    yield from within(name, inner, depth + 1)
+            for name, inner in _named_by(value).items():
+                yield from within(name, inner, depth + 1)
 
     return {
-        (id(layer), path): value
+        Attribute(layer, path): value
         for layer in model.modules()
-        for name, held in (vars(layer) | {"forward()": type(layer).forward}).items()
+        for name, held in (vars(layer) | {"forward()": _forward_of(layer)}).items()
         if name not in _SEEN_ELSEWHERE
         for path, value in within(name, held, 0)
     }
 
 
 def _named_by(function: FunctionType) -> dict[str, object]:
+    if is_library_file(function.__code__.co_filename):
+        return {}
     try:
         named = inspect.getclosurevars(function)
     except ValueError:  # an empty cell
@@ -105,40 +162,19 @@ def _named_by(function: FunctionType) -> dict[str, object]:
     return {name: value for name, value in {**named.globals, **named.nonlocals}.items() if not callable(value)}
 
 
-def refuse_carried_attributes(
-    model: torch.nn.Module, before: Attributes, calls: list[TorchCall], repeat: Repeat, modules: Mapping[int, Origin]
-) -> set[tuple[str, str]]:
-    """A call may set attributes, so long as the next would do just the same. It returns the module and name of each."""
-    after = attributes_of(model)
-    if not (changed := _differences(before, after, same_tensors=True)):
-        return set()
-    again, left = repeat(), {id(after[key]): key for key in changed if isinstance(after.get(key), torch.Tensor)}
-    carried = [(left[id(x)], call.origin) for call in again for x in _leaves(call) if id(x) in left]
-    carried += [(key, None) for key in _differences(after, attributes_of(model), same_tensors=False)]
-    if list(map(_summary, calls)) != list(map(_summary, again)):
-        carried.append((changed[0], None))
-    for (module, name), reader in carried[:1]:
-        line = (
-            reader.line if reader else next((c.origin.line for c in calls if c.origin[:2] == modules[module][:2]), None)
-        )
-        raise (
-            modules[module]
-            ._replace(line=line)
-            .refusal(
-                f"keeps {name} from one call to the next, but its Python code runs only once",
-                "Keep that state in a tensor from register_buffer, or compute it anew in every call.",
-            )
-        )
-    return {(modules[module].path, name.partition("[")[0]) for module, name in changed}
+def _outline(attributes: Mapping[Attribute, object]) -> dict[Attribute, str]:
+    return {own: "tensor" if isinstance(value, torch.Tensor) else repr(value) for own, value in attributes.items()}
 
 
-def _differences(old: Attributes, new: Attributes, same_tensors: bool) -> list[tuple[int, str]]:
-    def is_same(one: object, other: object) -> bool:
-        if isinstance(one, torch.Tensor) or isinstance(other, torch.Tensor):
-            return one is other if same_tensors else type(one) is type(other)
-        return one is other or one == other
-
-    return [key for key in old | new if key not in old or key not in new or not is_same(old[key], new[key])]
+def _differences(
+    old: Mapping[Attribute, object], new: Mapping[Attribute, object], same_tensors: bool
+) -> list[Attribute]:
+    before, after = _outline(old), _outline(new)
+    return [
+        own
+        for own in before | after
+        if before.get(own) != after.get(own) or (same_tensors and after[own] == "tensor" and old[own] is not new[own])
+    ]
 
 
 def _leaves(call: TorchCall) -> list[object]:

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from ipujax._compiler.tracing.equations import at_any_depth, is_ref
 
 _OURS = f"{Path(__file__).parents[2]}{os.sep}"
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "chex", "equinox", "torch")
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "chex", "equinox", "torch", "keras")
 _LAYERS = tuple(f"{_OURS}{name}{os.sep}" for name in ("models", "nn"))
 OWN_DEVICES = (
     "runs on devices of its own choice, but a stage runs on the layout's. Write it as ordinary JAX, and split it "

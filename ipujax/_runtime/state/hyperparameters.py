@@ -54,7 +54,8 @@ class Hyperparameters(MutableMapping[str, Value]):
         if name in self._scheduled:
             raise ValueError(
                 f"The hyperparameter {name!r} follows a schedule, which would overwrite it at the next update. Give "
-                "inject_hyperparams a number for it, or for a factor of its own, such as optax.scale's step_size."
+                "inject_hyperparams a number for it, or for a factor of its own, such as optax.scale's step_size. "
+                "Give a Keras optimizer a number too."
             )
         given, slot = np.asarray(value), self._store.placement(position).true_shape
         whole = jnp.issubdtype(slot.dtype, jnp.integer)

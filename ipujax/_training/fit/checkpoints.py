@@ -15,8 +15,10 @@ from ipujax._runtime.state.hyperparameters import Plain, differing
 from ipujax._training.checkpoints import folders
 from ipujax._training.checkpoints.checkpoint import StateFiles
 from ipujax._training.checkpoints.manifest import Json, is_checkpoint, read_manifest
+from ipujax._training.checkpoints.reader import CheckpointReader
 from ipujax._training.checkpoints.writer import CheckpointWriter, Contents
 from ipujax._training.fit.position import FitCall, Position
+from ipujax._training.fit.renaming import under_own_names
 from ipujax._training.runner import Runner
 from ipujax._util.callers_mesh import outside_any_mesh
 from ipujax._util.hosts import failing_together, from_each, in_any_process, is_first, say
@@ -108,12 +110,15 @@ class RunCheckpoints:
         return not exists
 
     def _contents(self, frozen: bool, snapshot: bool) -> Contents:
-        common, own = self._position.records()
+        common, own = self._position.records(self._runner.computation.finished)
         executor = {"name": self._runner.executor_name, "layout": _arrangement(self._runner.layout)}
         values = {"built": self._runner.hyperparameters.as_built(), "now": self._runner.hyperparameters.assignable()}
         return self._files.contents(
             common | {"executor": executor, "hyperparameters": values}, own, frozen=frozen, snapshot=snapshot
         )
+
+    def _open(self, path: Path) -> CheckpointReader:
+        return under_own_names(self._files.open(path), self._runner.computation.adapter)
 
     def _keep_executor(self, record: Json) -> None:
         """Under the same layout, "auto" goes on as it began. A checkpoint that does not say was made in lock-step."""
@@ -125,7 +130,7 @@ class RunCheckpoints:
     def restore(self, path: Path, weights_only: bool, by_name: bool = True) -> None:
         """The caller defers signals, as this changes one part of the run after another."""
         self.writer.wait()
-        reader = self._files.open(path)
+        reader = self._open(path)
         if weights_only:
             self._files.restore_model(reader)
             return
@@ -143,7 +148,7 @@ class RunCheckpoints:
         """What the script did between skipped calls of `fit` is in the checkpoint already, and must not count twice."""
         newest = folders.locate(directory)
         if self._changes() != self._as_restored:
-            self._files.restore(self._files.open(newest))
+            self._files.restore(self._open(newest))
         return newest
 
     def _changes(self) -> tuple[int, int]:
@@ -158,7 +163,7 @@ class RunCheckpoints:
         self.writer.wait()
         if self._directory is None or not (path := folders.numbered_path(self._directory, update)).exists():
             return False
-        self._files.restore_model(self._files.open(path), with_average=True)
+        self._files.restore_model(self._open(path), with_average=True)
         return True
 
     @contextmanager

@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 
+from ipujax._adapters.choice import one_pass
 from ipujax._training.batch import Batch, as_batch
 from ipujax._training.checkpoints.manifest import Json
 from ipujax._training.fit.waiting import Prefetcher
@@ -105,7 +106,7 @@ class Feed:
 
     def _open(self) -> Iterator[object]:
         with back_in(self._mesh):
-            return self.data.epoch(self.cursor.passes) if isinstance(self.data, Batches) else iter(self.data)
+            return self.data.epoch(self.cursor.passes) if isinstance(self.data, Batches) else iter(one_pass(self.data))
 
     def _next(self, iterator: Iterator[object]) -> object:
         with back_in(self._mesh):

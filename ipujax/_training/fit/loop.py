@@ -218,7 +218,7 @@ class Fit:
         position = self.position
         self._report_dropped_rows()
         self._health.check_state()
-        logs = {"loss": float("nan")} | position.totals.result()  # NaN if every update was skipped
+        logs = {"loss": float("nan")} | self._epoch_figures()  # NaN if every update was skipped
         if self.options.validation is not None:
             scores = evaluate(self.runner, self._validation_batches(), False, "validation", keep_rows=False)
             logs |= {f"val_{name}": value for name, value in scores.items()}
@@ -266,13 +266,16 @@ class Fit:
         for event in events:
             self._health.check_update(event.number, event.logs)
             self._hooks.deliver_next()
-        self._reporter.advance(len(group), position.epochs + 1, position.updates_in_epoch, position.totals)
+        self._reporter.advance(len(group), position.epochs + 1, position.updates_in_epoch, self._epoch_figures)
+
+    def _epoch_figures(self) -> Logs:
+        return self.position.figures(self.runner.computation.finished)
 
     def _record(self, report: Report, item: Item) -> Logs:
         per_row = {"micro_losses", *(name for name, combine in report.others.items() if combine is Combine.ROWS)}
         logs: Logs = {name: as_logged(value) for name, value in report.figures.items() if name not in per_row}
-        self._history._add_update(logs)
         self.position.count_update(item, report, logs)
+        self._history._add_update(logs := self.runner.computation.finished(logs))
         return logs
 
     def _report_dropped_rows(self) -> None:

@@ -52,6 +52,12 @@ class FitOptions:
                 raise ValueError("validation is a generator, which would run dry after one epoch. Make it a list.")
         for callback in self.callbacks:
             if not any(hasattr(callback, hook) for hook in _HOOKS) or isinstance(callback, type):
+                if hasattr(callback, "on_epoch_end"):
+                    raise TypeError(
+                        f"{type(callback).__name__} is a callback for Keras's fit. Use EarlyStopping, ReduceOnPlateau, "
+                        "CSVLogger or TensorBoard from ipujax.callbacks, or subclass its Callback. For "
+                        "ModelCheckpoint, pass checkpoint_dir=."
+                    )
                 raise TypeError(
                     f"A callback is an object with some of the methods {', '.join(_HOOKS)}; got {callback!r}."
                 )

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ from ipujax._training.checkpoints.manifest import Json
 from ipujax._training.fit.feed import Cursor, Feed, Item
 from ipujax._training.fit.hooks import HookRecords, Hooks
 from ipujax._training.fit.options import FitOptions
-from ipujax._training.totals import Logs, MetricTotals
+from ipujax._training.totals import Logs, MetricTotals, as_logged
 from ipujax._util.hosts import say
 
 
@@ -75,6 +75,7 @@ class Position:
 
     def __init__(self) -> None:
         self.epochs, self.updates_in_epoch, self.totals = 0, 0, MetricTotals()
+        self._saved_metrics: Logs = {}  # a model's own, as a checkpoint had made them from the totals
         self._updates_per_epoch: int | None = None
         self._cursor = Cursor()  # after the last batch that was trained on
         self._calls: list[FitCall] = []
@@ -181,6 +182,7 @@ class Position:
 
     def count_update(self, item: Item, report: Report, logs: Logs) -> None:
         self._cursor, self.updates_in_epoch = item.cursor, self.updates_in_epoch + 1
+        self._saved_metrics = {}
         if "skipped" in logs:
             self.totals.add_mean("skipped", logs["skipped"], 1)
         if np.isfinite(logs["loss"]) or not logs.get("skipped"):
@@ -190,12 +192,16 @@ class Position:
                 if name in logs:
                     self.totals.add(name, logs[name], combine)
 
+    def figures(self, finish: Callable[[Logs], Logs]) -> Logs:
+        """The unfinished epoch's. A model may be able to `finish` its own metrics only once it has been traced."""
+        return finish(self.totals.result()) | self._saved_metrics
+
     def finish_epoch(self, cursor: Cursor) -> None:
         self.epochs += 1
         self._begin_epoch(cursor)
 
     def _begin_epoch(self, cursor: Cursor) -> None:
-        self._cursor, self.updates_in_epoch, self.totals = cursor, 0, MetricTotals()
+        self._cursor, self.updates_in_epoch, self.totals, self._saved_metrics = cursor, 0, MetricTotals(), {}
 
     def is_behind(self, directory: Path, saved: Iterable[int], updates: int) -> bool:
         """Whether a folder with checkpoints at the `saved` updates is ahead. It refuses one that saving would spoil."""
@@ -218,15 +224,18 @@ class Position:
     def note_saved_in(self, directory: Path) -> None:
         self._own_directories |= {directory}
 
-    def records(self) -> tuple[Json, Json]:
+    def records(self, finish: Callable[[Logs], Logs]) -> tuple[Json, Json]:
         """For a checkpoint: what all processes have in common, and this one's place in its data."""
-        common = {
+        common: Json = {
             "epochs": self.epochs,
             "updates_in_epoch": self.updates_in_epoch,
             "updates_per_epoch": self._updates_per_epoch,
             "fits": [call.as_json() for call in self._present_calls()],
             "sums": self.totals.as_json(),
         }
+        figures = self.figures(finish)
+        if made := figures.keys() - self.totals.result().keys():
+            common["metrics"] = {name: np.asarray(figures[name]).tolist() for name in sorted(made)}
         return common, self._cursor.as_json()
 
     def restore(self, common: Json, processes: list[Json], directory: Path, by_name: bool, values: Plain) -> None:
@@ -236,6 +245,7 @@ class Position:
         """
         self.epochs, self.updates_in_epoch = common["epochs"], common["updates_in_epoch"]
         self._updates_per_epoch, self.totals = common["updates_per_epoch"], MetricTotals.from_json(common["sums"])
+        self._saved_metrics = {name: as_logged(value) for name, value in common.get("metrics", {}).items()}
         self._calls = [FitCall.from_json(call, values) for call in common["fits"]]
         if self._calls:
             self._calls[-1] = replace(self._calls[-1], last_values=values)

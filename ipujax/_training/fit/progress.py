@@ -1,6 +1,7 @@
 """A progress bar in a terminal or a notebook, and plain lines in a log."""
 
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ipujax._planning.reports.history import as_text
-from ipujax._training.totals import Logs, MetricTotals
+from ipujax._training.totals import Logs
 
 if TYPE_CHECKING:
     from IPython.display import DisplayHandle
@@ -29,7 +30,7 @@ class Reporter:
         self._start: tuple[float, int] | None = None  # after the first call, which compiles
         self._updates, self._rate, self._reported = 0, 0.0, time.monotonic()
 
-    def advance(self, updates: int, epoch: int, done: int, totals: MetricTotals) -> None:
+    def advance(self, updates: int, epoch: int, done: int, figures: Callable[[], Logs]) -> None:
         now = time.monotonic()
         self._updates += updates
         self._start = self._start or (now, self._updates)
@@ -39,7 +40,7 @@ class Reporter:
         if not self._shown or (now - self._reported < pause and (self._bar or not self._live)):
             return
         self._reported = now
-        head, tail = self._describe(epoch, done, totals.result())
+        head, tail = self._describe(epoch, done, figures())
         if not self._live:
             if done != self._length:  # the epoch's own line follows
                 print(f"{head}  {tail}", flush=True)

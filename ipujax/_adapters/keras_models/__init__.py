@@ -1,0 +1,1 @@
+"""Keras 3 models, on Keras's JAX backend. Only `building.py` may be imported before Keras is."""
