@@ -125,6 +125,7 @@ class ModelAdapter(Protocol):
 
     def give_optimizer_state(self, model: object, state: Callable[[], optax.OptState]) -> None:
         """For a model from `build`, if the optimizer is a part of it."""
+        return
 
     def rises(self, metric: str) -> bool:
         """Whether the model's own metric of that name is known to be better when it is higher."""

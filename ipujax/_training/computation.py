@@ -158,7 +158,8 @@ def define(
     trained = trainable if trains or precision.weights is not None else nnx.Nothing()
     adapter, maker = _trace_maker(model, trained) if makes_model(model) else (adapter_for(model, trained), None)
     micro_batches, reduction = whole_number("micro_batches", micro_batches), one_of("reduction", reduction, REDUCTIONS)
-    loss_fn, optimizer, precision, *_ = adapter.completed(Recipe(loss_fn, optimizer, precision, micro_batches, reduction))
+    given = Recipe(loss_fn, optimizer, precision, micro_batches, reduction)
+    loss_fn, optimizer, precision, *_ = adapter.completed(given)
     if not callable(loss_fn) and (trains or loss_fn is not None):
         raise TypeError(f"loss_fn must be a function of (model, batch); got a {type(loss_fn).__name__}.")
     if trains and not adapter.names.weights:

@@ -10,35 +10,30 @@ from zoo import EXECUTORS
 import ipujax
 
 keras = pytest.importorskip("keras")
-from keras_zoo import agree, assert_same_figures, assert_same_variables, classes, classifier, numbers  # noqa: E402
+from keras_zoo import (  # noqa: E402
+    agree,
+    assert_same_figures,
+    assert_same_variables,
+    classes,
+    classifier,
+    dense,
+    numbers,
+    sentences,
+    tagger,
+)
 
 layers, ops, optimizers = keras.layers, keras.ops, keras.optimizers
-pytestmark = pytest.mark.promotes
+pytestmark = [pytest.mark.slow, pytest.mark.promotes]
 
 
-def dense(*first, last=2, **compiled):
-    model = keras.Sequential([keras.Input((5,)), *first, layers.Dense(4, "tanh"), layers.Dense(last)])
-    model.compile(**{"optimizer": optimizers.SGD(0.1), "loss": "mse"} | compiled)
-    return model
-
-
-def tagger(*middle, **compiled):
-    model = keras.Sequential([keras.Input((6,), dtype="int32"), layers.Embedding(9, 4, mask_zero=True), *middle])
-    model.add(layers.Dense(3, "softmax"))
-    model.compile(**{"optimizer": optimizers.SGD(0.1), "loss": "sparse_categorical_crossentropy"} | compiled)
-    return model
-
-
-def sentences():
-    """The micro-batches have different numbers of words, and the first has none."""
-    rng = np.random.default_rng(0)
-    words = rng.integers(1, 9, (8, 6)) * (np.arange(6) < np.array([0, 0, 6, 2, 5, 1, 6, 6])[:, None])
-    return words.astype(np.int32), rng.integers(0, 3, (8, 6)), rng.uniform(0, 2, (8, 6)).astype(np.float32)
+def setup_function():
+    keras.utils.set_random_seed(0)
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_a_classifier_with_every_kind_of_metric(executor):
-    metrics = ["accuracy", keras.metrics.AUC(name="auc"), keras.metrics.F1Score(), keras.metrics.R2Score()]
+    areas = [keras.metrics.AUC(name=curve, curve=curve) for curve in ("ROC", "PR")]
+    metrics = ["accuracy", *areas, keras.metrics.F1Score(), keras.metrics.R2Score()]
     model = classifier(metrics=metrics, weighted_metrics=["accuracy"])
     layout = ipujax.Layout(split=2, replicas=2, executor=executor)
     trainer = agree(model, (*classes(), numbers(8) ** 2), micro_batches=4, layout=layout)
@@ -173,8 +168,7 @@ def test_an_optimizer_goes_on_from_its_state(make):
     model, batch = dense(optimizer=make()), (numbers(8, 5), numbers(8, 2))
     agree(model, batch, micro_batches=2)
     trainer = agree(model, batch, micro_batches=2, layout=ipujax.Layout(split=2, executor="mpmd"))
-    for ours, theirs in zip(*(getattr(m.optimizer, "inner_optimizer", m.optimizer).variables for m in (trainer.model, model)), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-6)
+    assert_same_variables(*(getattr(m.optimizer, "inner_optimizer", m.optimizer) for m in (trainer.model, model)))
 
 
 def test_a_given_keras_optimizer_replaces_the_compiled_one():
@@ -205,9 +199,24 @@ def test_the_sum_of_micro_batches_is_graphcores():
 
 
 def test_running_statistics_and_dropout_advance_as_in_keras():
-    model = dense(layers.Dense(6, use_bias=False), layers.BatchNormalization(), layers.Dropout(0.5), layers.GaussianNoise(0.1))
+    model = dense(
+        layers.Dense(6, use_bias=False), layers.BatchNormalization(), layers.Dropout(0.5), layers.GaussianNoise(0.1)
+    )
     trainer = agree(model, batch := (numbers(8, 5), numbers(8, 2)), layout=ipujax.Layout(split=2, recompute=True))
     assert_same_figures(trainer.evaluate(batch), model.evaluate(*batch, verbose=0, return_dict=True))
+
+
+def test_each_micro_batch_draws_its_own_dropout_whatever_the_layout():
+    model, batch = dense(layers.Dropout(0.5), layers.GaussianNoise(0.1)), (np.ones((8, 5)), np.ones((8, 2)))
+    layouts = [ipujax.Layout(split=2, replicas=2, executor=executor) for executor in EXECUTORS]
+    trainers = [ipujax.Trainer(model, micro_batches=4, layout=layout) for layout in layouts]
+    model.compile(optimizers.SGD(0.0), "mse")
+    expected = []
+    for _ in range(4):
+        model.reset_metrics()
+        expected.append(model.train_on_batch(batch[0][:2], batch[1][:2]))
+    for trainer in trainers:
+        np.testing.assert_allclose(trainer.step(batch)["micro_losses"], expected, rtol=1e-5)
 
 
 def test_a_given_loss_calls_the_model_and_its_layers_in_the_right_mode():
@@ -261,5 +270,8 @@ def test_a_lambda_that_ties_weights_trains_and_is_copied():
 
 
 def test_an_uncompiled_model_predicts():
-    model, x = keras.Sequential([keras.Input((5,)), layers.Dropout(0.5), layers.Dense(3), layers.Dense(2)]), numbers(7, 5)
+    model, x = (
+        keras.Sequential([keras.Input((5,)), layers.Dropout(0.5), layers.Dense(3), layers.Dense(2)]),
+        numbers(7, 5),
+    )
     np.testing.assert_allclose(ipujax.Trainer(model, layout=ipujax.Layout(split=2)).predict(x), model(x), atol=1e-6)

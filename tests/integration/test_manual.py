@@ -10,15 +10,19 @@ import ipujax
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def extras_of(page):
+    return set(re.findall(r"^(?:import|from) (torch|haiku|keras|peft|transformers)\b", page.read_text(), re.M))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[pytest.mark.promotes] * ("import haiku" in page.read_text())) for page in PAGES],
+    [pytest.param(page, marks=[pytest.mark.promotes] * bool({"haiku", "keras"} & extras_of(page))) for page in PAGES],
     ids=lambda page: page.name,
 )
 def test_every_code_block_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for library in re.findall(r"^import (torch|haiku)", page.read_text(), re.M):
+    for library in extras_of(page):
         pytest.importorskip(library)
     namespace = {"__name__": "page"}
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.M | re.S):

@@ -21,6 +21,13 @@ from ipujax._adapters.protocol import Entry, Leaf, ModelAdapter, ModelArrays, Mo
 from ipujax._util.names import first_few, keys_in, leaf_names
 
 _BUILD_IT = "Call it on one batch first, as in model(x[:1]), or begin a Sequential model with keras.Input."
+_IN_TENSORFLOW = (
+    keras.layers.TextVectorization,
+    keras.layers.StringLookup,
+    keras.layers.IntegerLookup,
+    keras.layers.Hashing,
+    keras.layers.HashedCrossing,
+)
 
 
 class KerasAdapter(ModelAdapter):
@@ -107,7 +114,8 @@ class KerasAdapter(ModelAdapter):
     def completed(self, recipe: Recipe) -> Recipe:
         model = cast(keras.Model, self._original())
         given = getattr(model, "optimizer", None) if recipe.optimizer is None else recipe.optimizer
-        if getattr(recipe.loss_fn, "__module__", "").startswith("keras.") or isinstance(recipe.loss_fn, keras.Loss | str):
+        is_from_keras = (getattr(recipe.loss_fn, "__module__", None) or "").startswith("keras.")
+        if is_from_keras or isinstance(recipe.loss_fn, keras.Loss | str):
             raise TypeError(
                 "loss_fn is a function of (model, batch), but this is a Keras loss of targets and predictions. Give it "
                 "to model.compile(loss=...), and leave loss_fn out."
@@ -189,14 +197,19 @@ def _require_supported(model: keras.Layer) -> None:
         )
     if not isinstance(model, keras.Model):
         raise TypeError(f"This {type(model).__name__} is a Keras layer, and no model. Put it in a keras.Sequential.")
-    if not model.built or not model.variables:
-        raise ValueError(f"The Keras model {model.name} is not built, or has no weights. {_BUILD_IT}")
     for path, layer in named_layers(model):
+        if isinstance(layer, _IN_TENSORFLOW):
+            raise ValueError(
+                f"The layer {path.rstrip('/')} ({type(layer).__name__}) runs in TensorFlow, which JAX cannot compile. "
+                "Apply it to the data beforehand, and give the trainer a model of the other layers."
+            )
         if getattr(layer, "stateful", False):
             raise ValueError(
                 f"The layer {path.rstrip('/')} is stateful, so it keeps a state for each row of a batch, but a trainer "
                 "cuts batches up. Make it with stateful=False, and give it an initial_state from the batch."
             )
+    if not model.built or not model.variables:
+        raise ValueError(f"The Keras model {model.name} is not built, or has no weights. {_BUILD_IT}")
     for path, own in named_variables(model).items():
         if own.variable.overwrite_with_gradient:
             raise ValueError(

@@ -9,9 +9,20 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import wraps
+from threading import Lock
+from traceback import walk_stack
 from typing import NamedTuple
 
+from ipujax._adapters.pytorch.origins import Line, is_library_file
+
 STAGE_NOTE, CHECKPOINT_NOTE = "_ipujax_stage", "_ipujax_checkpoint"
+
+
+class StageNote(NamedTuple):
+    """The stage of a layer or of a call in a graph, and the user's line that made it, for plans and refusals."""
+
+    number: int
+    line: Line | None
 
 
 class _OpenStage(NamedTuple):
@@ -23,21 +34,39 @@ _open_stage: ContextVar[_OpenStage | None] = ContextVar("open_stage", default=No
 
 
 class KerasMarks:
-    """What the marks do beyond JAX's own trace."""
+    """The `MarkListener` for Keras.
+
+    Keras has no hook for the making or calling of a layer, so three of its methods are watched while a stage is open.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._blocks, self._watching = Lock(), 0, ExitStack()  # blocks may be open in several threads
 
     @contextmanager
     def stage(self, index: int) -> Iterator[None]:
-        """Keras has no hook for the making or calling of a layer, so three methods are watched during the block."""
-        with ExitStack() as watching:
+        with ExitStack() as closing:
             if _has_keras():
-                import keras
-                from keras.src.ops.node import Node
-
-                watching.callback(_open_stage.reset, _open_stage.set(_OpenStage(index, _depth())))
-                watching.enter_context(_noting(Node, "__init__", lambda node, *_, **__: node))
-                watching.enter_context(_noting(keras.Layer, "__init__", lambda layer, *_, **__: layer))
-                watching.enter_context(_noting(keras.Sequential, "add", lambda _, layer, *__, **___: layer))
+                closing.callback(_open_stage.reset, _open_stage.set(_OpenStage(index, _depth())))
+                self._watch()
+                closing.callback(self._stop_watching)
             yield
+
+    def _watch(self) -> None:
+        import keras
+        from keras.src.ops.node import Node
+
+        with self._lock:
+            self._blocks += 1
+            if self._blocks == 1:
+                self._watching.enter_context(_noting(Node, "__init__", lambda node, *_, **__: node))
+                self._watching.enter_context(_noting(keras.Layer, "__init__", lambda layer, *_, **__: layer))
+                self._watching.enter_context(_noting(keras.Sequential, "add", lambda _, layer, *__, **___: layer))
+
+    def _stop_watching(self) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if not self._blocks:
+                self._watching.close()
 
     def checkpoint(self, given: object, marked: object) -> None:
         if _has_keras():
@@ -61,6 +90,12 @@ def _depth() -> int:
     return sum(scope.caller is not None for scope in global_state.get_global_attribute("name_scope_stack") or ())
 
 
+def _users_line() -> Line | None:
+    frames = walk_stack(sys._getframe())
+    lines = (Line(frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in frames)
+    return next((line for line in lines if not is_library_file(line.file)), None)
+
+
 @contextmanager
 def _noting(kind: type, method: str, subject: Callable[..., object]) -> Iterator[None]:
     """What a layer makes for itself gets no note, since it goes wherever that layer is called."""
@@ -70,7 +105,7 @@ def _noting(kind: type, method: str, subject: Callable[..., object]) -> Iterator
     def watched(*arguments: object, **keywords: object) -> None:
         original(*arguments, **keywords)
         if (stage := _open_stage.get()) is not None and stage.depth == _depth():
-            vars(subject(*arguments, **keywords)).setdefault(STAGE_NOTE, stage.number)
+            vars(subject(*arguments, **keywords)).setdefault(STAGE_NOTE, StageNote(stage.number, _users_line()))
 
     setattr(kind, method, watched)
     try:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
-from functools import cache, partial
+from enum import Enum
+from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import TypeVar, cast
 
@@ -85,7 +86,7 @@ class _Copier:
                 waiting += [*value, *value.values()]
             elif isinstance(value, list | tuple | set):
                 waiting += value
-            elif _is_from_keras(type(value)) and hasattr(value, "__dict__"):
+            elif _is_copied(type(value)) and hasattr(value, "__dict__"):
                 self.made[id(value)] = object.__new__(type(value))
                 originals.append(value)
                 waiting += _attributes(value).values()
@@ -96,8 +97,7 @@ class _Copier:
         if id(value) in self.made:
             return self.made[id(value)]
         if isinstance(value, tuple):
-            items = list(map(self.copied, value))
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+            return getattr(value, "_make", type(value))(map(self.copied, value))
         if isinstance(value, dict | list | set):
             return self._container(value)
         if isinstance(value, MethodType):
@@ -109,7 +109,7 @@ class _Copier:
 
     def _container(self, old: dict | list | set) -> object:
         """Keras's own containers track what is put in them, so they get their attributes last."""
-        new = self.made[id(old)] = type(old)() if _is_from_keras(type(old)) else copy(old)
+        new = self.made[id(old)] = type(old)() if _is_copied(type(old)) else copy(old)
         new.clear()
         if isinstance(old, dict):
             cast(dict, new).update({self._key(key): self.copied(each) for key, each in old.items()})
@@ -155,6 +155,6 @@ def _attributes(value: object) -> dict[str, object]:
     return {name: each for name, each in vars(value).items() if name not in _LEFT_OVER}
 
 
-@cache
-def _is_from_keras(kind: type) -> bool:
-    return any(base.__module__.startswith("keras.") for base in kind.__mro__)
+def _is_copied(kind: type) -> bool:
+    """A member of an enumeration, such as AUC's curve, is told by its identity, and so must not be copied."""
+    return not issubclass(kind, Enum) and any(base.__module__.startswith("keras.") for base in kind.__mro__)

@@ -29,7 +29,7 @@ class _Term(NamedTuple):
     name: str
     counted: list[jax.Array]
 
-    def count(self) -> jax.Array:
+    def divisor(self) -> jax.Array:
         axes, product = max(map(jnp.ndim, self.counted)), jnp.float32(1)
         for part in self.counted:
             product *= part.astype(jnp.float32).reshape(part.shape + (1,) * (axes - part.ndim))
@@ -103,7 +103,8 @@ def _watch_terms(model: keras.Model, parts: int) -> list[_Term]:
         return terms
 
     def watch() -> None:
-        compiled._flat_losses = [own._replace(loss=partial(_term, own.loss, parts, terms)) for own in compiled._flat_losses]
+        losses = compiled._flat_losses
+        losses[:] = [own._replace(loss=partial(_term, own.loss, parts, terms)) for own in losses]
 
     def build(y_true: object, y_pred: object) -> None:
         type(compiled).build(compiled, y_true, y_pred)
@@ -152,4 +153,4 @@ def _shared_count(terms: list[_Term], others: list[str]) -> jax.Array:
             "reduction='sum' and a loss weight. Or pass Trainer(reduction='sum'), which adds up Keras's loss of each "
             "micro-batch."
         )
-    return first.count()
+    return first.divisor()

@@ -112,8 +112,8 @@ def _checked_update(metric: keras.Metric, kinds: Kinds, /, *arguments: object, *
             ways = ways if name == "convert_element_type" else ways | {_COMBINING.get(name)}
             carried |= dict.fromkeys(equation.outvars, (origin, ways))
     for variable, old, new in zip(own, flat.inputs, flat.outputs, strict=True):
-        origin, ways = carried.get(new, (None, set())) if isinstance(new, Var) else (None, set())
-        if origin is not old or len(ways) > 1 or None in ways:
+        source, ways = carried[new] if isinstance(new, Var) and new in carried else (None, set())
+        if source is not old or len(ways) > 1 or None in ways:
             raise ValueError(
                 f"The metric {metric.name} cannot be combined over micro-batches, as update_state does not keep a sum, "
                 f"a maximum or a minimum in its variable {variable.name}. Keep totals with assign_add, and make the "

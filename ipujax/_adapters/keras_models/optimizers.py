@@ -47,7 +47,7 @@ def slots_of(optimizer: keras.Optimizer | None) -> list[keras.Variable]:
 
 
 def start_afresh(optimizer: keras.Optimizer | None) -> None:
-    """Takes a copy back to before it was built. Making it anew from its config would lose what it exempts from decay."""
+    """Takes a copy back to before it was built. One made from its config would lose what it exempts from decay."""
     slots = slots_of(optimizer)
     for part in [] if optimizer is None else _parts_of(optimizer):
         for variable in reversed(slots):
@@ -133,10 +133,10 @@ def as_transformation(template: keras.Optimizer, weights: Mapping[str, keras.Var
         set_state(optimizer, state)
         used = state_of(optimizer).hyperparams
         optimizer.apply(in_order(gradients), variables)
-        new = dict(zip(weights, variables, strict=True))
-        return _steps(params, {path: new[path].value for path in new}), state_of(optimizer)._replace(hyperparams=used)
+        new = {path: variable.value for path, variable in zip(weights, variables, strict=True)}
+        return _steps(params, new), state_of(optimizer)._replace(hyperparams=used)
 
-    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformation(init, update)
 
 
 def constrained(
@@ -154,9 +154,9 @@ def constrained(
         moved = zip(leaf_names(params), jax.tree.leaves(optax.apply_updates(params, steps)), strict=True)
         return _steps(params, {path: constraints.get(path, jnp.asarray)(new) for path, new in moved}), state
 
-    return optax.GradientTransformationExtraArgs(optimizer.init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
 
 
 def _steps(params: optax.Params, new: Mapping[str, jax.Array]) -> optax.Updates:
     leaves, tree = jax.tree.flatten(params)
-    return tree.unflatten([new[path] - old for path, old in zip(leaf_names(params), leaves, strict=True)])
+    return jax.tree.unflatten(tree, [new[path] - old for path, old in zip(leaf_names(params), leaves, strict=True)])

@@ -7,7 +7,7 @@ from functools import partial, wraps
 import keras
 from keras.src.ops.node import Node
 
-from ipujax._adapters.keras_models.building import CHECKPOINT_NOTE, STAGE_NOTE
+from ipujax._adapters.keras_models.building import CHECKPOINT_NOTE, STAGE_NOTE, StageNote
 from ipujax._adapters.keras_models.paths import layers_in, named_layers
 from ipujax._compiler.marks import checkpoint, stage
 
@@ -29,22 +29,27 @@ def apply_marks(model: keras.Model) -> None:
     """A call in a graph goes in the stage where it was made. A layer without such a call goes where it was made."""
     layers = {id(layer): layer for _, layer in named_layers(model)}
     nodes = {id(layer): _nodes_of(layer) for layer in layers.values()}
-    placed = {id(node.operation) for own in nodes.values() for node in own if _noted(node) is not None}
+    placed = {id(node.operation) for own in nodes.values() for node in own if _note(node)}
     for layer in layers.values():
         # The parts of a layer that was made whole in one block go with it, as it may be called in several stages.
-        whole = None if layer is model else _noted(layer)
-        is_whole = all(_noted(node) in (None, whole) for node in nodes[id(layer)])
+        whole = None if layer is model else _stage_of(layer)
+        is_whole = all(_stage_of(node) in (None, whole) for node in nodes[id(layer)])
         for node in nodes[id(layer)]:
             kept = [hasattr(tensor, CHECKPOINT_NOTE) for tensor in node.outputs]
-            node.operation = partial(_marked, node.operation, None if is_whole else _noted(node), kept)
+            node.operation = partial(_marked, node.operation, None if is_whole else _note(node), kept)
         for inner in layers_in(layer):
-            if _noted(inner) not in (None, whole) and id(inner) not in placed:
+            if _stage_of(inner) not in (None, whole) and id(inner) not in placed:
                 placed.add(id(inner))
-                vars(inner)["call"] = _in_stage(inner.call, _noted(inner))
+                marked = partial(_marked, inner.call, _note(inner), [])
+                vars(inner)["call"] = wraps(inner.call)(marked)  # Keras reads its signature
 
 
-def _noted(part: object) -> int | None:
+def _note(part: object) -> StageNote | None:
     return vars(part).get(STAGE_NOTE)
+
+
+def _stage_of(part: object) -> int | None:
+    return note.number if (note := _note(part)) else None
 
 
 def _nodes_of(layer: keras.Layer) -> list[Node]:
@@ -53,15 +58,12 @@ def _nodes_of(layer: keras.Layer) -> list[Node]:
     return [node for nodes in by_depth.values() for node in nodes if not node.is_input]
 
 
-def _in_stage(call: Callable[..., object], index: int | None) -> Callable[..., object]:
-    return wraps(call)(partial(_marked, call, index, []))  # Keras reads its signature
-
-
 def _marked(
-    call: Callable[..., object], index: int | None, kept: list[bool], /, *arguments: object, **keywords: object
+    call: Callable[..., object], note: StageNote | None, kept: list[bool], /, *arguments: object, **keywords: object
 ) -> object:
-    with nullcontext() if index is None else stage(index):
-        outputs = call(*arguments, **keywords)
+    run = partial(call, *arguments, **keywords)
+    with stage(note.number) if note else nullcontext():
+        outputs = note.line.run(run) if note and note.line else run()
         if not any(kept):
             return outputs
         pairs = zip(keras.tree.flatten(outputs), kept, strict=True)

@@ -51,6 +51,8 @@ def load(adapter: ModelAdapter, store: StateStore, source: object, only: Filter)
             offered = opened.enter_context(_on_disk(local_path("source", source), adapter.names.flat))
         else:
             offered = _in_memory(source, adapter.other_leaves)
+        ours = adapter.renamed(offered)
+        offered = {ours.get(name, name): array for name, array in offered.items()}
         matched = _match(adapter, store.shapes.model.flat, offered, only)
         if checked := [array for array in matched.values() if array.has_checksum]:
             with failing_together(ValueError, f"Could not load {source}"):
