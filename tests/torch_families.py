@@ -65,9 +65,9 @@ FAMILIES = {
     "BertForMaskedLM": (TEXT, tokens),
     "RobertaForSequenceClassification": (TEXT, sentences),
     "DebertaForMaskedLM": (TEXT | dict(relative_attention=True, pos_att_type=["c2p", "p2c"]), tokens),
-    "DebertaV2ForSequenceClassification": (
+    "DebertaV2ForMaskedLM": (
         TEXT | dict(relative_attention=True, pos_att_type=["c2p", "p2c"], position_buckets=4, pooler_hidden_size=16),
-        sentences,
+        tokens,
     ),
     "DistilBertForSequenceClassification": (
         dict(vocab_size=WORDS, dim=16, n_layers=2, n_heads=2, hidden_dim=24),

@@ -15,6 +15,8 @@ torch = pytest.importorskip("torch")
 
 from aten_cases import CASES, LONGEST, assert_close, mask, real, shaped_like, to_jax, whole  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 # Only these first results mean anything outside PyTorch's own backward pass.
 MEANINGFUL = {"aten._embedding_bag.default": 1, "aten._embedding_bag_forward_only.default": 1}
 # Their vectors' signs are arbitrary, so their results are squared.

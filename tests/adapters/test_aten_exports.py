@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 from aten_cases import assert_close, shaped_like, to_jax  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 
 
 def classes(x):

@@ -17,6 +17,7 @@ torch = pytest.importorskip("torch")
 from safetensors.torch import load_file  # noqa: E402
 from torch_loop import SGD, TorchLoop, assert_same_module, check, mean_square, normal, twin  # noqa: E402
 
+pytestmark = pytest.mark.slow
 nn, F = torch.nn, torch.nn.functional
 X = normal(8, 3)
 
@@ -89,7 +90,7 @@ def test_tied_weights_int64_and_replicas(executor):
 def sliced_writes(self, h):
     early, grid = h[:, :2], h.view(-1, 2, 3).transpose(1, 2)
     grid[:, 0] *= 3
-    h[:, 4:] = early.sin()
+    h[:, 4:] = (early + 1).sin()
     h[h[:, 5] > 0, 2] = 0.5
     return h + grid.flatten(1) + early.sum(1, keepdim=True)
 

@@ -16,6 +16,7 @@ from ipujax import Layout, Trainer
 torch = pytest.importorskip("torch")
 from torch_loop import SGD, TorchLoop, assert_same_module, check, mean_square, normal  # noqa: E402
 
+pytestmark = pytest.mark.slow
 nn, F = torch.nn, torch.nn.functional
 X = normal(8, 3)
 GENERATOR, STEPS = np.random.default_rng(0), [0]
@@ -91,7 +92,7 @@ REFUSED = [
     (lambda self, h: h * np.random.default_rng().random(), "outside PyTorch"),
     (lambda self, h: h if torch.rand([]) < 0.1 else -h, "LayerDrop.*layerdrop"),
     (lambda self, h: h if h.sum() > 0 else -h, r"from a tensor's values.*torch\.where"),
-    (lambda self, h: h if h.sum().item() > 0 else -h, "from a tensor's values"),
+    (lambda self, h: h if h.sum().item() > 0 else -h, r"from a tensor's values.*in loss_fn\.$"),
     (lambda self, h: h if torch.equal(h, h) else -h, "from a tensor's values"),
     (lambda self, h: h * h.sum().item(), r"item\(\).*Keep it as a tensor"),
     (lambda self, h: h * (h.sum().item() + 1), r"item\(\).*Keep it as a tensor"),
@@ -107,6 +108,7 @@ REFUSED = [
     (lambda self, h: h + h.detach().clone().resize_(3), "other memory"),
     (lambda self, h: (setattr(self, "kept", h.detach()), h + 1)[1], r"makes 1\.0\.kept anew.*__init__"),
     (lambda self, h: (self.history.append(h), h + 1)[1], r"keeps history\[1\] from one call.*register_buffer"),
+    (lambda self, h: (self.bias.requires_grad_(False), h)[1], "freezes or unfreezes.*before you build"),
     (autocast, r"autocast.*Precision\(compute="),
     (counted, "keeps calls from one call"),
     (counted_outside, r"keeps STEPS\[0\] from one call"),

@@ -16,19 +16,20 @@ from torch.export.graph_signature import InputKind
 from torch.fx.traceback import preserve_node_meta
 
 from ipujax._adapters.pytorch.decomposing import decomposed
-from ipujax._adapters.pytorch.functional import Purifier, View
+from ipujax._adapters.pytorch.functional import Purifier, ReadOnly, View
 from ipujax._adapters.pytorch.modules import copy_with, paths_of, tensors_of
 from ipujax._adapters.pytorch.origins import Origin, origin_in
 from ipujax._adapters.pytorch.outputs import as_pytree
 from ipujax._adapters.pytorch.program import Program, needed_steps
-from ipujax._adapters.pytorch.python_state import HostGenerators, attributes_of, refuse_carried_attributes
-from ipujax._adapters.pytorch.watching import TorchCall, Watcher
+from ipujax._adapters.pytorch.python_state import PythonState
+from ipujax._adapters.pytorch.watching import DRAW_IN_TORCH, TorchCall, Watcher
 from ipujax._compiler.marks import mark_other_leaf
 from ipujax._util.arrays import to_numpy
 
 Result = TypeVar("Result")
 
 _MOST_PROGRAMS = 48
+_ONLY_THE_OPTIMIZER = "Only the optimizer may change it. Make it a buffer, or constrain it with an Optax transformation."
 _NEEDS_VALUES = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
 
 
@@ -141,16 +142,21 @@ class _Recording:
         model = self._model
         if not self._request.training:
             self._watch(model.eval)  # a module may do more there than set its flag
-        generators, attributes, before = HostGenerators(), attributes_of(model), tensors_of(model)
-        result, calls = self._watch(partial(self._call, tensors))
+        state, before = PythonState(model, self.origins, repeat), tensors_of(model)
+        try:
+            result, calls = self._watch(partial(self._call, tensors))
+        except RuntimeError as error:
+            if type(error).__name__ not in _NEEDS_VALUES:
+                raise
+            raise self._refusal_to_decide(error, state.has_drawn) from None
         leaves, self.tree = jax.tree.flatten(as_pytree(result))
         self.leaves = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        buffers = self._replaced_buffers(before, calls)
+        buffers = self._replaced_buffers(before, state)
         self.replaced = list(buffers)
         outputs = [*(leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), *buffers.values()]
         copies, _ = self._watch(lambda: [output.clone() for output in outputs])  # which no repeat can change
-        generators.refuse_draws(repeat, self.origins)
-        self.assigned = refuse_carried_attributes(model, attributes, calls, repeat, self.origins)
+        state.refuse_draws()
+        self.assigned = state.refuse_carried_attributes(calls)
         return copies
 
     def _call(self, tensors: Sequence[torch.Tensor]) -> object:
@@ -166,18 +172,19 @@ class _Recording:
         try:
             with preserve_node_meta():
                 return watcher.run(function), watcher.calls
-        except RuntimeError as error:
-            if type(error).__name__ not in _NEEDS_VALUES:
-                raise
-            frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *traceback.walk_stack(None)]
-            raise origin_in(frames, self.origins).refusal(
-                "decides what to do from a tensor's values, but every update runs the same operations",
-                "Compute both sides and choose with torch.where, or decide from shapes and settings alone.",
-            ) from None
         finally:
             mark_other_leaf.reset(token)
 
-    def _replaced_buffers(self, before: Mapping[str, torch.Tensor], calls: list[TorchCall]) -> dict[str, torch.Tensor]:
+    def _refusal_to_decide(self, error: RuntimeError, has_drawn: bool) -> ValueError:
+        frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *traceback.walk_stack(None)]
+        return origin_in(frames, self.origins).refusal(
+            "decides what to do from a tensor's values, but every update runs the same operations",
+            "Compute both sides and choose with torch.where, or decide from shapes and settings alone. If that line "
+            "is for the module's own loss, pass it no labels, and compute the loss in loss_fn."
+            + f" It also drew random numbers outside PyTorch. {DRAW_IN_TORCH}" * has_drawn,
+        )
+
+    def _replaced_buffers(self, before: Mapping[str, torch.Tensor], state: PythonState) -> dict[str, torch.Tensor]:
         after = tensors_of(self._model) | dict(self._model.named_buffers(remove_duplicate=False))
         known = {id(tensor) for tensor in before.values()}
         changed = {
@@ -186,8 +193,9 @@ class _Recording:
         for name, new in changed.items():
             old, path = before.get(name), name.rpartition(".")[0]
             if old is None or isinstance(old, torch.nn.Parameter) or (old.shape, old.dtype) != (new.shape, new.dtype):
-                origin = self.origins[id(self._model.get_submodule(path))]
-                raise next((call.origin for call in calls if call.origin.path == path), origin).refusal(
+                line = state.line_that_changes(lambda: list(map(id, tensors_of(self._model).values())))
+                origin = self.origins[id(self._model.get_submodule(path))]._replace(line=line)
+                raise origin.refusal(
                     f"makes {name} anew in its forward pass",
                     "Register it in __init__, with its final shape and type. Only a buffer may be assigned to.",
                 )
@@ -205,16 +213,13 @@ def _as_program(
         if spec.kind is InputKind.USER_INPUT:
             arguments.append((view := purifier.take_input(example)).value)
         elif spec.kind is InputKind.PARAMETER:
-            way_out = (
-                "Only the optimizer may change it. Make it a buffer, or constrain it with an Optax transformation."
-            )
-            view = purifier.take_input(example, f"the parameter {names[path]}. {way_out}")
+            view = purifier.take_input(example, ReadOnly(f"the parameter {names[path]}", _ONLY_THE_OPTIMIZER))
             view.paths = tuple(paths[names[path]])
         elif spec.kind is InputKind.BUFFER:
             view = buffers[names[path]] = buffers.get(names[path]) or purifier.take_input(example)
             purifier.tensors[view.value] = names[path]
         else:
-            view = purifier.take_input(example, f"the plain tensor {path}. Keep it with register_buffer.")
+            view = purifier.take_input(example, ReadOnly(f"the plain tensor {path}", "Keep it with register_buffer."))
             constants[view.value] = graph.constants[spec.target]
         inputs.append(view)
     results = list(map(purifier.read, purifier.run(graph.graph_module, inputs)))

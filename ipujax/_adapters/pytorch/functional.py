@@ -8,6 +8,7 @@ view of it is read from that value when it is next used.
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import torch
@@ -27,13 +28,20 @@ _STATISTICS = ("running_mean", "running_var")  # norms change them in place, tho
 _OPEN_ENDED = (aten.resize_, aten.resize_as_, aten.set_)
 
 
+class ReadOnly(NamedTuple):
+    """For the refusal of a change to it."""
+
+    what: str
+    way_out: str
+
+
 @dataclass(eq=False)
 class TensorMemory:
     """Some memory, whose present `value` is that of the first tensor that was seen in it."""
 
     strides: Strides
     value: Value
-    read_only: str | None = None  # what it is and what to do instead, if it must not change
+    read_only: ReadOnly | None = None
 
 
 @dataclass(eq=False)
@@ -67,8 +75,9 @@ class Purifier:
         self.tensors: dict[Value, str] = {}
         self._storages: dict[torch.UntypedStorage, TensorMemory] = {}
         self._now = Circumstances(root)
+        self._last_read = root  # where a number was last read out of a tensor
 
-    def take_input(self, example: torch.Tensor, read_only: str | None = None) -> View:
+    def take_input(self, example: torch.Tensor, read_only: ReadOnly | None = None) -> View:
         value, strides = _value_like(example), Strides.of(example)
         self._storages[example.untyped_storage()] = storage = TensorMemory(strides, value, read_only)
         return View(storage, strides, value, value)
@@ -114,7 +123,7 @@ class Purifier:
     def _apply(self, node: Node, args: tuple, kwargs: Mapping[str, object]) -> object:
         operation, example, now = node.target, node.meta.get("val"), self._now
         if not hasattr(operation, "overloadpacket"):
-            return self._unknown(operation, args, kwargs, example)
+            return self._unknown(operation, example)
         if operation.overloadpacket in _OPEN_ENDED:
             raise now.origin.refusal(f"gives a tensor other memory with {operation}", "Make a new tensor instead.")
         if torch.Tag.inplace_view in operation.tags:  # later nodes use this one's result, so it is like any view
@@ -123,6 +132,8 @@ class Purifier:
             function = marks.checkpoint if now.is_checkpoint else jax.lax.stop_gradient
             old = self.read(args[0])
             return self._view(example, self._emit(function, old, like=old), args[0], detaches=not now.is_checkpoint)
+        if operation is aten.item.default:
+            self._last_read = now.origin
         written = _written_arguments(operation, args, kwargs)
         targets = [args[place] if isinstance(place, int) else kwargs[place] for place in written]
         operands = map_aggregate((args, kwargs), lambda x: self.read(x) if isinstance(x, View) else x)
@@ -142,7 +153,7 @@ class Purifier:
             made[0].seen = None
         return made if is_several else made[0]
 
-    def _unknown(self, operation: Callable[..., object], args: tuple, kwargs: object, example: object) -> object:
+    def _unknown(self, operation: Callable[..., object], example: object) -> object:
         """Arithmetic on numbers that were read from tensors is refused later, and only if something needs it."""
         if not isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool | None):
             raise self._now.origin.refusal(
@@ -150,7 +161,7 @@ class Purifier:
                 "Write it with ordinary operations. For a choice, compute both sides and use torch.where.",
             )
         value = Value((), torch.float32)
-        self.steps.append(Step(aten.item.default, (), {}, value, self._now.origin))
+        self.steps.append(Step(aten.item.default, (), {}, value, self._last_read))
         return value
 
     def _result_like(self, example: object) -> Value | None:
@@ -180,8 +191,7 @@ class Purifier:
     def _write(self, view: View, new: Value) -> None:
         storage, origin = view.storage, self._now.origin
         if storage.read_only:
-            what, _, way_out = storage.read_only.partition(". ")
-            raise origin.refusal(f"changes {what} in place", way_out)
+            raise origin.refusal(f"changes {storage.read_only.what} in place", storage.read_only.way_out)
         if view.via_data:
             raise origin.refusal(
                 "changes a tensor through .data, which in PyTorch also changes what its backward pass reads",

@@ -5,7 +5,7 @@ from functools import cache
 from types import FrameType, FunctionType
 from typing import NamedTuple, TypeVar
 
-from ipujax._compiler.tracing.refusals import _is_library as is_library
+from ipujax._compiler.tracing.refusals import is_library
 
 Result = TypeVar("Result")
 

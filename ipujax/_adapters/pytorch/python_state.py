@@ -12,6 +12,7 @@ from types import FrameType, FunctionType
 from typing import NamedTuple
 
 import numpy as np
+import sympy.core.random
 import torch
 from torch.fx.node import map_aggregate
 
@@ -22,6 +23,7 @@ _PLAIN = (bool, int, float, str, type(None))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SEEN_ELSEWHERE = ("_modules", "_flat_weights", "_flat_weight_refs")  # the last two are an RNN's list of its weights
 _DEEPEST = 4
+_NO_SWITCHES = 10.0  # seconds
 
 
 class Attribute(NamedTuple):
@@ -47,12 +49,17 @@ class PythonState:
         # The collector lists nothing that gc.freeze has set aside, so the classes' own globals are searched too.
         scopes = {type(layer).__module__: _forward_of(layer).__globals__ for layer in model.modules()}
         objects = [*gc.get_objects(), *(value for scope in scopes.values() for value in scope.values())]
-        self._generators = [each for each in objects if type(each) in _GENERATORS]
+        for_shapes = set(map(id, vars(sympy.core.random).values()))  # the export's own algebra draws from these
+        self._generators = [each for each in objects if type(each) in _GENERATORS and id(each) not in for_shapes]
         self._draws, self._attributes = self._generator_states(), _attributes_of(model)
+
+    @property
+    def has_drawn(self) -> bool:
+        return self._generator_states() != self._draws
 
     def refuse_draws(self) -> None:
         """Another thread may have drawn, such as one that loads data. Only the model draws at the same point twice."""
-        if self._generator_states() != self._draws:
+        if self.has_drawn:
             first, second = (self._lines_that_change(self._generator_states) for _ in range(2))
             if both := first.keys() & second.keys():
                 raise first[min(both)].refusal(HOST_DRAW, DRAW_IN_TORCH)
@@ -96,6 +103,8 @@ class PythonState:
 
         def trace(frame: FrameType, event: str, _: object) -> Callable | None:
             nonlocal running
+            if not (_is_users(frame) or (frame.f_back and _is_users(frame.f_back))):
+                return None
             if frame.f_code.co_filename == random.__file__ or frame.f_code.co_name == "__setattr__":
                 return None  # these count as part of the line that called them
             if running and snapshot() != running[2]:
@@ -103,18 +112,16 @@ class PythonState:
             running, user = None, frame.f_back if event == "return" else frame
             if event != "call" and user and _is_users(user):
                 running = next(turns), origin_in(traceback.walk_stack(user), self._origins), snapshot()
-            return trace if _is_users(frame) or (frame.f_back and _is_users(frame.f_back)) else None
+            return trace
 
-        def trace_calls(frame: FrameType, event: str, argument: object) -> Callable | None:
-            is_near = _is_users(frame) or (frame.f_back and _is_users(frame.f_back))
-            return trace(frame, event, argument) if is_near else None
-
-        before = sys.gettrace()
-        sys.settrace(trace_calls)
+        tracer, interval = sys.gettrace(), sys.getswitchinterval()
+        sys.setswitchinterval(_NO_SWITCHES)  # so other threads run only while a library lets them
+        sys.settrace(trace)
         try:
             self._repeat()
         finally:
-            sys.settrace(before)
+            sys.settrace(tracer)
+            sys.setswitchinterval(interval)
         return found
 
 

@@ -117,6 +117,8 @@ class Watcher(TorchFunctionMode):
         self._check_callers([frame for frame, _ in frames])
         if function is Tensor.__bool__ and args[0] in self._draws:
             return self._decide(args[0], origin)
+        if function in (Tensor.requires_grad.__set__, Tensor.requires_grad_):
+            return self._set_requires_grad(call)
         stages = re.findall(rf"{STAGE_SCOPE}(\d+)", str(source_info_util.current_name_stack()))
         stage = int(stages[-1]) if stages else None
         now = Circumstances(origin, stage, torch.is_grad_enabled(), is_checkpoint=self._is_checkpoint)
@@ -140,6 +142,16 @@ class Watcher(TorchFunctionMode):
                 return detached
             detached.copy_(new.detach())
         return None
+
+    def _set_requires_grad(self, call: TorchCall) -> object:
+        tensor, *wanted = *call.args, *call.kwargs.values()
+        assert isinstance(tensor, Tensor)
+        if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad != all(wanted) and self._training:
+            raise call.origin.refusal(
+                "freezes or unfreezes a weight in its forward pass", "Set requires_grad before you build the Trainer."
+            )
+        # An input is a leaf in PyTorch's own loop, where this is allowed, but here it is a copy.
+        return call.function(*call.args, **call.kwargs) if tensor.is_leaf else tensor
 
     def _check(self, call: TorchCall) -> None:
         origin = call.origin

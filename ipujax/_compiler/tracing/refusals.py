@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from ipujax._compiler.tracing.equations import at_any_depth, is_ref
 
 _OURS = f"{Path(__file__).parents[2]}{os.sep}"
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "chex", "equinox", "torch", "keras")
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "chex", "equinox", "torch", "sympy", "keras")
 _LAYERS = tuple(f"{_OURS}{name}{os.sep}" for name in ("models", "nn"))
 OWN_DEVICES = (
     "runs on devices of its own choice, but a stage runs on the layout's. Write it as ordinary JAX, and split it "
@@ -24,12 +24,12 @@ def source_line(*equations: JaxprEqn) -> str:
     """The innermost caller that is not a library, as `file:line (function)`, of the first that has one."""
     tracebacks: list[Any] = [equation.source_info.traceback for equation in equations]  # JAX exports no such type
     for frame in (frame for traceback in tracebacks if traceback for frame in traceback.frames):
-        if not _is_library(frame.file_name):
+        if not is_library(frame.file_name):
             return f"{frame.file_name}:{frame.line_num} ({frame.function_name})"
     return "an unknown line"
 
 
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     if file.startswith(_OURS):
         return not file.startswith(_LAYERS)
     if "-packages" in file:
