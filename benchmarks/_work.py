@@ -39,6 +39,7 @@ class Work:
 
 
 LOSS_SCALE = 256.0
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 
 
 def _weights(shapes: dict[str, tuple[int, ...]]) -> Arrays:
@@ -136,6 +137,13 @@ def finetune(layers: int = 4, vocabulary: int = 4096, tokens: int = 128) -> Work
     return Work("finetune", weights, ids[:, :-1], ids[:, 1:], flops, 5e-5, 1e-7, micro_batches=4, config=config)
 
 
+def pretrained(tokens: int = 128) -> Work:
+    """The weights are `PRETRAINED`'s. The module shifts the labels itself."""
+    ids = np.random.default_rng(1).integers(0, 49_152, (8, tokens))
+    flops = 3 * 2 * ids.size * (134_515_008 + 2 * 30 * tokens * 576)
+    return Work("pretrained", {}, ids, ids, flops, 5e-5, 1e-7, micro_batches=4)
+
+
 WORKS: dict[str, Callable[[], Work]] = {
     "lstm_split": lstm_split,
     "imdb": imdb,
@@ -143,6 +151,7 @@ WORKS: dict[str, Callable[[], Work]] = {
     "fashion_mixed": lambda: fashion_cnn(half=True),
     "blocks": blocks,
     "finetune": finetune,
+    "pretrained": pretrained,
     "small_step": lambda: blocks(micro_batches=1, rows=160, count=2),
     "tiny_blocks": lambda: blocks(rows=16, width=32),
     "medium_blocks": lambda: blocks(rows=32, width=128),

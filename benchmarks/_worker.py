@@ -40,6 +40,7 @@ class Worker:
     Attributes:
         seconds: For one update, in each round so far.
         first_seconds: From building the model to the end of its first update, so mostly compilation.
+        imported_bytes: The process's peak before it builds the model.
         losses, peak_bytes, temporary_bytes: Known after `finish`. The peak is its growth in this one process.
         second_run: Known after `finish`, if asked for: the start of a new process, on the caches that this one filled.
     """
@@ -70,7 +71,7 @@ class Worker:
             stderr=self._log,
             text=True,
         )
-        self.version, self.flops, *start = self._ask(None)
+        self.version, self.flops, self.imported_bytes, *start = self._ask(None)
         return Start(*start)
 
     def _stop(self) -> None:
@@ -115,9 +116,9 @@ def _serve(name: str, rival: Rival, answer: Callable[[object], None]) -> None:
     losses = [float(step())]
     first_seconds = time.perf_counter() - start
     losses += [float(step()) for _ in range(CHECKED_UPDATES - 1)]
-    package = "jax" if rival.library in ("ipujax", "flax") else rival.library
+    package = "jax" if rival.library.startswith(("ipujax", "flax")) else rival.library
     input()
-    answer([f"{package} {version(package)}", work.flops, first_seconds, _peak_bytes() - before])
+    answer([f"{package} {version(package)}", work.flops, before, first_seconds, _peak_bytes() - before])
 
     while (question := sys.stdin.readline()) and (seconds := json.loads(question)):
         start, updates = time.perf_counter(), 0

@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.initialization import no_init_weights
 
 from benchmarks._rivals.torch_parts import Model, training
-from benchmarks._work import Arrays, Step, Work
+from benchmarks._work import PRETRAINED, Arrays, Step, Work
 
 
 def start() -> None:
@@ -41,3 +41,14 @@ def _llama(work: Work, attention: str) -> Model:
 
 def finetune(work: Work, attention: str = "sdpa", **how: bool) -> Step:
     return training(work, partial(_llama, attention=attention), **how)
+
+
+def pretrained_llama() -> LlamaForCausalLM:
+    return LlamaForCausalLM.from_pretrained(
+        PRETRAINED, dtype=torch.float32, use_cache=False, local_files_only=True
+    ).train()
+
+
+def pretrained(work: Work) -> Step:
+    llama = pretrained_llama()
+    return training(work, lambda _: Model(list(llama.parameters()), lambda ids, labels: llama(ids, labels=labels).loss))

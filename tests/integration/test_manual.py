@@ -8,6 +8,7 @@ from zoo import PUBLIC_MODULES, ROOT
 import ipujax
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BRIEFLY = {"7_pretrained_classifier.ipynb": "UPDATES, TOKENS, HELD_OUT = 2, 16, 16"}
 
 
 def extras_of(page):
@@ -37,6 +38,9 @@ def test_notebook_has_saved_outputs_and_runs(path, tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(path, 4)
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+    for cell in notebook.cells:
+        if "parameters" in cell.metadata.get("tags", []):
+            cell.source = BRIEFLY[path.name]
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
 
