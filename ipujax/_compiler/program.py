@@ -1,5 +1,6 @@
 """What the compiler makes and an executor runs: the code of every phase, which is one pass through one stage."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,7 +12,16 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, primitives
 
 from ipujax._compiler.traced import Input, Traced, Weighting
-from ipujax._compiler.tracing.equations import VIEWS, Atom, Values, at_any_depth, bytes_of, needed_for, shape_of
+from ipujax._compiler.tracing.equations import (
+    VIEWS,
+    Atom,
+    Values,
+    at_any_depth,
+    bytes_of,
+    needed_for,
+    shape_of,
+    variables,
+)
 from ipujax.schedules._tasks import Kind, Link, Phase
 
 _LEAST_BYTES = 1024  # smaller ones are as much code as data
@@ -62,6 +72,14 @@ class PhaseCode:
         scatters = (e for e in self.equations if e.primitive is primitives.scatter_add_p)
         makers = {equation.outvars[0]: equation for equation in scatters if is_zero(equation.invars[0], zeros)}
         return {i: makers[atom] for i, atom in self.gradients.items() if isinstance(atom, Var) and atom in makers}
+
+    @cached_property
+    def product_gradients(self) -> dict[int, JaxprEqn]:
+        """The gradients that come straight from a matmul and serve nothing else, with its equation."""
+        uses = Counter(variables([*(atom for e in self.equations for atom in e.invars), *self.outputs]))
+        makers = {e.outvars[0]: e for e in self.equations if e.primitive is primitives.dot_general_p}
+        alone = {i: atom for i, atom in self.gradients.items() if isinstance(atom, Var) and uses[atom] == 1}
+        return {i: makers[var] for i, var in alone.items() if var in makers}
 
     @property
     def convolves(self) -> bool:

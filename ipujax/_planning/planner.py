@@ -16,7 +16,7 @@ from ipujax._compiler.phases.slicing import slice_phases
 from ipujax._compiler.precision import overflow_in_training
 from ipujax._compiler.program import StagedProgram
 from ipujax._compiler.rewrites.autodiff import merge_repeated_outputs, pin_compared_values
-from ipujax._compiler.rewrites.cpu import speed_up_matmuls
+from ipujax._compiler.rewrites.gradients import orient_gradients
 from ipujax._compiler.rewrites.precision import apply_overflow, apply_precision
 from ipujax._compiler.traced import Traced
 from ipujax._compiler.tracing.equations import FlatJaxpr, bytes_of
@@ -169,7 +169,7 @@ class Planner:
         overflow = overflow_in_training(precision) if self.traced.training else precision.overflow
         flat = apply_overflow(apply_precision(flat, precision, platform), overflow, platform)
         flat = merge_repeated_outputs(flat)
-        return pin_compared_values(speed_up_matmuls(flat) if platform == "cpu" else flat)
+        return pin_compared_values(orient_gradients(flat) if platform == "cpu" else flat)
 
     def _assemble(self, layout: Layout, passes: Passes) -> Executor:
         pacing = self.pacing(layout, len(passes.stages))

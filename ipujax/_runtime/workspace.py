@@ -99,9 +99,13 @@ class Workspace:
         for key, new in zip(batching.results, results, strict=False):
             residents[key] = jax.lax.dynamic_update_index_in_dim(residents[key], jnp.asarray(new), self.micro_batch, 0)
 
+    def adder(self, code: PhaseCode, total: Resident, values: Values) -> Merge:
+        """How this micro-batch's gradient joins that total. It is linear in both."""
+        seen = self.batching.seen_by[total]
+        return partial(self.batching.add, seen, seen=self.residents[seen], weight=_weight_of(code, values))
+
     def add_gradient(self, code: PhaseCode, total: Resident, values: Values) -> None:
-        seen, gradient = self.batching.seen_by[total], code.gradients[total.position]
-        add = partial(self.batching.add, seen, seen=self.residents[seen], weight=_weight_of(code, values))
+        gradient, add = code.gradients[total.position], self.adder(code, total, values)
         scatter = code.sparse_gradients.get(total.position)
         if scatter and shape_of(gradient).dtype == self.batching.shape_of(total).dtype:
             # The rows go straight into the total, which saves an array of the whole table's size.

@@ -30,7 +30,7 @@ from ipujax._runtime.state.update_rule import State
 from ipujax._training.batch import Batch
 from ipujax._training.computation import Computation
 from ipujax._training.functions import UserFunction
-from ipujax._util.devices import share_of_maps_in_use
+from ipujax._util.devices import pausing_collection, share_of_maps_in_use
 from ipujax._util.hosts import in_any_process
 from ipujax._util.signals import deferring
 
@@ -112,9 +112,10 @@ class Runner:
     def _for_training(self, batch: Batch, is_typical: bool = True) -> Built:
         if (built := self._training.get(purpose := Purpose(batch.signature))) is None:
             self.computation.require_optimizer()
-            planner = self.planner(batch)
-            self._make_room(self._training, purpose)
-            built = self._training[purpose] = Built(planner.build(replace(self.layout, executor=self.executor_name)))
+            with pausing_collection():
+                planner, layout = self.planner(batch), replace(self.layout, executor=self.executor_name)
+                self._make_room(self._training, purpose)
+                built = self._training[purpose] = Built(planner.build(layout))
             self._stages = built.executor.pacing.schedule.stages
         if is_typical:
             self.batch_rows = self.batch_rows or batch.rows
@@ -226,9 +227,10 @@ class Runner:
         executor = (built := self._for_training(batch)).executor
         updates = updates if executor.pacing.is_one_program else 1
         if updates not in built.ready_for:
-            require_fit(executor, self.layout, updates)
-            self.store.require_values()
-            executor.compile(updates)
+            with pausing_collection():
+                require_fit(executor, self.layout, updates)
+                self.store.require_values()
+                executor.compile(updates)
             self.state_for(executor)
             self._follow(executor)
             built.ready_for.add(updates)

@@ -1,9 +1,12 @@
 """The machine: the CPU devices that stand in for IPUs, its cores and its memory."""
 
 import ctypes
+import gc
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import jax
@@ -93,6 +96,16 @@ def release_freed_memory() -> None:
     """glibc keeps freed arrays of up to 32 MiB for reuse, so a CPU state that has been replaced would still count."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def pausing_collection() -> Iterator[None]:
+    """Tracing makes millions of objects that stay, and Python's collector would look through them again and again."""
+    with ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 def share_of_maps_in_use() -> float:

@@ -265,7 +265,9 @@ def noting(self, h):
         (lambda: Trainer(holding(None)).load({"1/0/bias": np.ones(3)}), r"example, 1\.0\.bias"),
         (lambda: Trainer(nnx.Linear(3, 3, rngs=nnx.Rngs(0))).load(nn.Linear(3, 3)), "weight.*kernel"),
         (
-            lambda: Trainer(holding(lambda self, h: h), mean_square, optax.sgd(1), layout=Layout(split=("1/0",))).plan(X),
+            lambda: Trainer(holding(lambda self, h: h), mean_square, optax.sgd(1), layout=Layout(split=("1/0",))).plan(
+                X
+            ),
             r"The layers are 0, 1\.0\.",
         ),
     ],

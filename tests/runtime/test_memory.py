@@ -100,7 +100,7 @@ def test_checkpoint_marks_lower_a_deep_stages_temporaries(schedule):
 @pytest.mark.parametrize("rows", [512, 8192])
 def test_rewriting_matmuls_for_speed_costs_little_memory(rows, monkeypatch):
     rewritten = plan(lambda: Deep(False), rows, 256, count=2).memory.temporary_bytes
-    monkeypatch.setattr("ipujax._compiler.rewrites.cpu.contracts_rows", lambda _: False)
+    monkeypatch.setattr("ipujax._compiler.rewrites.cpu.is_quicker_transposed", lambda _: False)
     assert rewritten <= 1.1 * plan(lambda: Deep(False), rows, 256, count=2).memory.temporary_bytes
 
 

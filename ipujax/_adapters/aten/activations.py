@@ -79,9 +79,14 @@ def _probabilities_tangent(
     return result, result * (tangents[0] - jnp.sum(result * tangents[0], axes, keepdims=True))
 
 
-def log_probabilities(x: Array, axes: tuple[int, ...]) -> Array:
+def log_probability_terms(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The log-softmax is the first less the second, which has one element along the axes."""
     shifted = _less_largest(x, axes)
-    return shifted - lax.log(jnp.sum(lax.exp(shifted), axes, keepdims=True))
+    return shifted, lax.log(jnp.sum(lax.exp(shifted), axes, keepdims=True))
+
+
+def log_probabilities(x: Array, axes: tuple[int, ...]) -> Array:
+    return jnp.subtract(*log_probability_terms(x, axes))
 
 
 def softmax(call: Call, self: Array, dim: int, dtype: np.dtype | None = None, *, masked: bool = False) -> Array:

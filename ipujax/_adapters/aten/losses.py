@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipujax._adapters.aten.activations import log_probabilities
+from ipujax._adapters.aten.activations import log_probability_terms
 from ipujax._adapters.aten.calls import Call, Rule
 from ipujax._adapters.aten.indexing import take
 from ipujax._adapters.aten.operands import along, cast, is_inexact, nan_unless, widen, with_gradient_of
@@ -33,14 +33,22 @@ def _of_target(x: Array, target: Array) -> Array:
 
 
 def _class_loss(
-    logs: Array, target: Array, weight: Array | None, reduction: int, ignore_index: int, smoothing: float
+    scores: Array,
+    offsets: Array,
+    target: Array,
+    weight: Array | None,
+    reduction: int,
+    ignore_index: int,
+    smoothing: float,
 ) -> Array:
+    """The log-probabilities are `scores - offsets`. Only smoothing makes them all, as a vocabulary's are large."""
+    logs = scores - offsets
     axis = _class_axis(logs)
     classes = logs.shape[axis]
     target = target.astype(int).reshape(logs.shape[:axis] + logs.shape[axis + 1 :])
     counted = target != cast(ignore_index, target.dtype)
     target = jnp.where(counted, target, 0)
-    losses, counts = -_of_target(logs, target), cast(counted, logs.dtype)
+    losses, counts = offsets.reshape(target.shape) - _of_target(scores, target), cast(counted, logs.dtype)
     if weight is not None:
         shares = take(widen(weight), target, 0)
         losses, counts = losses * shares, counts * shares
@@ -54,7 +62,8 @@ def _class_loss(
 def nll_loss(
     call: Call, self: Array, target: Array, weight: Array | None = None, reduction: int = MEAN, ignore_index: int = -100
 ) -> Array:
-    return _class_loss(widen(self), target, weight, reduction, ignore_index, 0.0)
+    offsets = jnp.zeros_like(jnp.sum(widen(self), _class_axis(self), keepdims=True))
+    return _class_loss(widen(self), offsets, target, weight, reduction, ignore_index, 0.0)
 
 
 def cross_entropy(
@@ -67,13 +76,13 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Array:
     axis = _class_axis(self)
-    logs = log_probabilities(widen(self), (axis,))
+    scores, offsets = log_probability_terms(widen(self), (axis,))
     if not is_inexact(target.dtype):
-        return _class_loss(logs, target, weight, reduction, ignore_index, label_smoothing)
+        return _class_loss(scores, offsets, target, weight, reduction, ignore_index, label_smoothing)
     shares = widen(target) * (1 - label_smoothing) + label_smoothing / self.shape[axis]
     if weight is not None:
         shares *= along(weight, axis, self.ndim)
-    return reduced(-jnp.sum(logs * shares, axis), reduction)
+    return reduced(jnp.sum((offsets - scores) * shares, axis), reduction)
 
 
 def binary_cross_entropy(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar
+from unittest.mock import patch
 
 import jax
 import numpy as np
@@ -29,7 +30,9 @@ from ipujax._util.arrays import to_numpy
 Result = TypeVar("Result")
 
 _MOST_PROGRAMS = 48
-_ONLY_THE_OPTIMIZER = "Only the optimizer may change it. Make it a buffer, or constrain it with an Optax transformation."
+_ONLY_THE_OPTIMIZER = (
+    "Only the optimizer may change it. Make it a buffer, or constrain it with an Optax transformation."
+)
 _NEEDS_VALUES = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
 
 
@@ -96,6 +99,7 @@ def _apart_from_the_caller() -> Iterator[None]:
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         warnings.catch_warnings(),
+        patch.object(torch.fx.config, "do_not_emit_stack_traces", True),  # slow, and we note the lines ourselves
     ):
         warnings.filterwarnings("ignore", ".*(LeafSpec|assigned during export)")  # neither is the user's concern
         yield
@@ -181,7 +185,8 @@ class _Recording:
             "decides what to do from a tensor's values, but every update runs the same operations",
             "Compute both sides and choose with torch.where, or decide from shapes and settings alone. If that line "
             "is for the module's own loss, pass it no labels, and compute the loss in loss_fn."
-            + f" It also drew random numbers outside PyTorch. {DRAW_IN_TORCH}" * has_drawn,
+            + f" It also drew random numbers outside PyTorch. {DRAW_IN_TORCH}"
+            * has_drawn,
         )
 
     def _replaced_buffers(self, before: Mapping[str, torch.Tensor], state: PythonState) -> dict[str, torch.Tensor]:

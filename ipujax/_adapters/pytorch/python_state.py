@@ -96,7 +96,7 @@ class PythonState:
         return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), self._generators))
 
     def _lines_that_change(self, snapshot: Callable[[], object]) -> dict[int, Origin]:
-        """The user's lines that change the snapshot in a repeat, by their turn. Time inside a library does not count."""
+        """The user's lines that change the snapshot in a repeat, by their turn. Time in a library does not count."""
         found: dict[int, Origin] = {}
         turns = count()
         running: tuple[int, Origin, object] | None = None

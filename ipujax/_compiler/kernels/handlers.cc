@@ -4,6 +4,7 @@
 // results. Python gives both in that order. An empty array stands for one that is absent, and the last result is the
 // workspace, which the kernel's constructor divides up.
 #include "convolution.h"
+#include "dense.h"
 #include "lstm.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -62,3 +63,4 @@ EXPORT_KERNEL(lstm_rebuild, LstmRebuild)
 EXPORT_KERNEL(lstm_backward, LstmBackward)
 EXPORT_KERNEL(convolution, Convolution)
 EXPORT_KERNEL(kernel_gradient, KernelGradient)
+EXPORT_KERNEL(dense_gradient, DenseGradient)

@@ -20,7 +20,7 @@ from ipujax._util.devices import usable_cores
 from ipujax.data._files import cache_folder
 
 _SOURCES = Path(__file__).parent
-_NAMES = ("lstm_forward", "lstm_rebuild", "lstm_backward", "convolution", "kernel_gradient")
+_NAMES = ("lstm_forward", "lstm_rebuild", "lstm_backward", "convolution", "kernel_gradient", "dense_gradient")
 _FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-DNDEBUG", "-fPIC", "-pthread", "-w")
 _MOST_SECONDS = 300
 
@@ -40,15 +40,25 @@ class Kernels:
             jax.ffi.register_ffi_target(self._prefix + name, jax.ffi.pycapsule(self._library[name]), platform="cpu")
 
     def call(
-        self, name: str, sizes: Sequence[int], operands: Sequence[jax.Array | None], results: Sequence[Shape | None]
+        self,
+        name: str,
+        sizes: Sequence[int],
+        operands: Sequence[jax.Array | None],
+        results: Sequence[Shape | None],
+        in_place: bool = False,
     ) -> list[jax.Array]:
-        """In the order of the kernel's `Sizes` and float32 `Arrays`. A result that is None is not made or returned."""
+        """In the order of the kernel's `Sizes` and float32 `Arrays`. A result that is None is not made or returned.
+
+        Args:
+            in_place: Whether the first result takes the first operand's memory.
+        """
         numbers, count_bytes = np.array(sizes, np.int64), self._library[f"{name}_workspace"]
         count_bytes.restype = ctypes.c_int64
         shapes = [jax.ShapeDtypeStruct(shape or (0,), np.float32) for shape in results]
         workspace = jax.ShapeDtypeStruct((count_bytes(numbers.ctypes),), np.uint8)
         arrays = [jnp.zeros(0, np.float32) if operand is None else operand for operand in operands]
-        kernel = jax.ffi.ffi_call(self._prefix + name, [*shapes, workspace])
+        aliases = {0: 0} if in_place else {}
+        kernel = jax.ffi.ffi_call(self._prefix + name, [*shapes, workspace], input_output_aliases=aliases)
         *made, _ = kernel(*arrays, threads=np.int64(self.threads), sizes=numbers)
         return [array for shape, array in zip(results, made, strict=True) if shape is not None]
 

@@ -25,11 +25,11 @@ struct Panels {
         stride((depth + 8) * panel_width),
         data(workspace.take(count * stride)) {}
 
-  // One panel's memory, as a matrix of its own.
+  // The memory from one panel on, as a matrix of its own.
   Panels borrow(Index panel, Index own_width) const {
     Panels one = *this;
     one.width = own_width;
-    one.count = 1;
+    one.count = divide_up(own_width, panel_width);
     one.data += panel * stride;
     return one;
   }
@@ -40,10 +40,12 @@ struct Panels {
     return workspace.table(width, [this](Index j) { return j / panel_width * stride + j % panel_width; });
   }
 
-  void set_row(Index row, const float* values) const {
+  void set_row(Index row, const float* values, float factor = 1) const {
     float* to = data + row * panel_width;
     for (Index first = 0; first < width; first += panel_width, to += stride) {
-      for (Index j = 0; j < panel_width; j += kLanes) store(to + j, load(values + first + j, width - first - j));
+      for (Index j = 0; j < panel_width; j += kLanes) {
+        store(to + j, factor * load(values + first + j, width - first - j));
+      }
     }
   }
 

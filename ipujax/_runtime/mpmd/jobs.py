@@ -6,9 +6,11 @@ from itertools import chain
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var, primitives
+from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._compiler.program import constant_bytes
+from ipujax._compiler.kernels.dense import add_by_dense_kernel, fits_dense_kernel
+from ipujax._compiler.kernels.library import load_kernels
+from ipujax._compiler.program import PhaseCode, constant_bytes
 from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.traced import Role
 from ipujax._compiler.tracing.equations import Atom, Rule, Values, is_product, read, run, shape_of, variables
@@ -46,6 +48,7 @@ class JobProgram:
         options: Options,
     ) -> None:
         self._submeshes, self._batching, self._phases = submeshes, batching, phases
+        self._platform = submeshes.devices.flat[0].platform
         self.stage, codes = phases[0].stage, [batching.program.phases[phase] for phase in phases]
         self.device = device = batching.mapping[self.stage]
         self.constant_bytes = constant_bytes(codes)
@@ -79,13 +82,15 @@ class JobProgram:
         for link in self.loads:
             links[link] = [as_typed(next(given), shape_of(var)) for var in codes[link.target].loads[link]]
         rows = {position: next(given) for position in self.rows}
-        _InOrder(self._batching, residents, rows, next(given, 0), links).run(self._phases, self._on_device)
+        workspace = _InOrder(self._batching, residents, rows, next(given, 0), links)
+        workspace.may_use_kernels = self._platform == "cpu" and not self._submeshes.stage_mesh
+        workspace.run(self._phases, self._on_device)
         stored = (pair for link, own in self.stores.items() for pair in zip(links[link], own, strict=True))
         return [*(residents[key] for key in self.changes), *(as_plain(x, to.stored.dtype) for x, to in stored)]
 
     def _on_device(self, otherwise: Rule) -> Rule:
-        axes, platform = self._submeshes.stage_mesh, self._submeshes.devices.flat[0].platform
-        rule = running_on(platform, otherwise, is_split=bool(axes))
+        axes = self._submeshes.stage_mesh
+        rule = running_on(self._platform, otherwise, is_split=bool(axes))
         if not axes:
             return rule
         return replacing(is_constraint, lambda: lambda mark, operands: constrain(mark, operands[0], axes), rule)
@@ -129,8 +134,10 @@ class _InOrder(Workspace):
 
     Left to itself, XLA goes back through the whole stage first and computes the weights' gradients afterwards, so it
     keeps every layer's incoming gradient meanwhile. A barrier at each matmul, convolution or remat holds it to the
-    order here.
+    order here. On a CPU, a kernel adds a dense layer's gradient as it makes it.
     """
+
+    may_use_kernels = False
 
     def compute(self, phase: Phase, values: Values, apply: Rule) -> Collection[int]:
         code, totals = self.batching.program.phases[phase], defaultdict[Var, list[Resident]](list)
@@ -141,6 +148,11 @@ class _InOrder(Workspace):
         for equation in code.equations:
             if fresh and equation.primitive is primitives.remat_p:  # before it rebuilds its activations
                 self._tie([var for var in variables(equation.invars) if var in made], fresh, values)
+            can_add = not isinstance(code.gradient_weight, Var) or code.gradient_weight in values
+            if can_add and (total := self._add_by_kernel(code, equation, totals, values)):
+                fresh.append(total)
+                added.add(total.position)
+                continue
             run([equation], values, apply)
             made.update(equation.outvars)
             if fresh and is_product(equation):
@@ -151,6 +163,20 @@ class _InOrder(Workspace):
                     fresh.append(total)
                     added.add(total.position)
         return added
+
+    def _add_by_kernel(
+        self, code: PhaseCode, equation: JaxprEqn, totals: Mapping[Var, list[Resident]], values: Values
+    ) -> Resident | None:
+        """The total that it has added the equation's result to, if it could."""
+        total = next((total for var in equation.outvars for total in totals[var]), None)
+        if not (self.may_use_kernels and total and code.product_gradients.get(total.position) is equation):
+            return None
+        if not (fits_dense_kernel(equation, self.batching.shape_of(total)) and (kernels := load_kernels())):
+            return None
+        add, one, zero = self.adder(code, total, values), jnp.ones((), jnp.float32), jnp.zeros((), jnp.float32)
+        operands, old = read(values, equation.invars), self.resident(total)
+        self.residents[total] = add_by_dense_kernel(kernels, equation, operands, old, add(one, zero), add(zero, one))
+        return total
 
     def _tie(self, later: Sequence[Var], fresh: list[Resident], values: Values) -> None:
         """Whatever reads `later` waits for the `fresh` totals. It empties that list."""
