@@ -1,4 +1,5 @@
 """Tiny random models from `transformers`, each with a batch of four rows."""
+# ruff: noqa: C408
 
 import numpy as np
 import torch

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from ipujax._compiler.fusible import fusible, keeping_fusibles
+from ipujax._compiler.kernels.dense import add_by_dense_kernel
 from ipujax._compiler.kernels.library import load_kernels
 from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.tracing.equations import bind, read, run
@@ -173,6 +174,40 @@ def test_convolutions_on_extreme_inputs(extreme, stride):
     check(with_gradients(convolve), (images, kernel, d_output[:, : -(-9 // stride), : -(-7 // stride)]), calls=3)
 
 
+def check_dense_gradient(random, rows, height, width, kept, added, extreme=None):
+    left, right, total = (
+        random.normal(size=size).astype("f4") for size in ((rows, height), (rows, width), (height, width))
+    )
+    if extreme is not None:
+        left[0, 5] = right[-1, -1] = total[7, 3] = extreme
+    [product] = jax.make_jaxpr(lambda x, y: jax.lax.dot_general(x, y, (((0,), (0,)), ((), ()))))(left, right).eqns
+
+    def on(threads):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(kernels := load_kernels(), "threads", threads)
+            add = jax.jit(lambda *arrays: add_by_dense_kernel(kernels, product, *arrays))
+            return np.asarray(add([left, right], total, np.float32(kept), np.float32(added)))
+
+    with np.errstate(invalid="ignore"):
+        expected = kept * total.astype(float) + added * np.einsum("ki,kj", left.astype(float), right.astype(float))
+    np.testing.assert_allclose(one := on(1), expected, rtol=0, atol=1e-5 * rows**0.5)
+    for threads in (2, 3):
+        np.testing.assert_array_equal(on(threads), one)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kept", "added"),
+    [((1, 128, 128), 0, 1), ((7, 193, 769), 1, 1), ((257, 389, 131), 2 / 3, 1 / 3), ((600, 129, 1550), 1, 0.25)],
+)
+def test_a_dense_gradient_on_odd_shapes(sizes, kept, added):
+    check_dense_gradient(np.random.default_rng(0), *sizes, kept, added)
+
+
+@pytest.mark.parametrize("extreme", EXTREMES)
+def test_a_dense_gradient_on_extreme_inputs(extreme):
+    check_dense_gradient(np.random.default_rng(1), 5, 131, 133, 0.5, 0.5, extreme)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else ["-O1"])
 def test_narrower_vectors(flags, monkeypatch):
@@ -180,3 +215,4 @@ def test_narrower_vectors(flags, monkeypatch):
     for seed in range(4):
         check_convolution(np.random.default_rng(seed))
     check_lstm(np.random.default_rng(0), 70, 19, 37, 21)
+    check_dense_gradient(np.random.default_rng(0), 257, 389, 777, 0.5, 0.5)

@@ -45,6 +45,7 @@ class Kernels:
         sizes: Sequence[int],
         operands: Sequence[jax.Array | None],
         results: Sequence[Shape | None],
+        *,
         in_place: bool = False,
     ) -> list[jax.Array]:
         """In the order of the kernel's `Sizes` and float32 `Arrays`. A result that is None is not made or returned.
