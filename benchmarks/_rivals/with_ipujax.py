@@ -1,7 +1,7 @@
 """The work through ipujax's public interface."""
 
 from collections.abc import Callable
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 
 import ipujax
-from benchmarks._rivals.jax_parts import Batch, Model, load, residual_blocks, squared_error
+from benchmarks._rivals.jax_parts import Batch, load, residual_blocks, squared_error
 from benchmarks._work import LOSS_SCALE, Step, Work
 from experiments import fashion_cnn as fashion_program
 from experiments import imdb as imdb_program
@@ -17,14 +17,16 @@ from experiments import lstm_split as lstm_program
 from experiments._llama import Llama
 from experiments._llama_config import parse_config
 
+AnyModel = TypeVar("AnyModel")
+
 
 class Training:
     """A `Step` that can also tell its compiled temporaries."""
 
     def __init__(
         self,
-        model: Model,
-        loss_fn: Callable[[Model, Batch], object],
+        model: AnyModel,
+        loss_fn: Callable[[AnyModel, Batch], object],
         work: Work,
         layout: dict[str, Any],
         **options: Any,
@@ -36,7 +38,7 @@ class Training:
         )
         self.batch = work.inputs, work.targets
         self.trainer = ipujax.Trainer(
-            load(model, work.weights) if work.weights else model,
+            load(model, work.weights) if isinstance(model, nnx.Module) and work.weights else model,
             loss_fn,
             optimizer,
             micro_batches=work.micro_batches,

@@ -41,7 +41,7 @@ def attention(
     scores = _product(query, key, -1, enable_gqa, wide(call.dtype))
     scores *= 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -math.inf)
+        scores = jnp.where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -math.inf)
     if attn_mask is not None and attn_mask.dtype == bool:
         scores = jnp.where(attn_mask, scores, -math.inf)
     elif attn_mask is not None:

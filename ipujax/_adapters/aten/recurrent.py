@@ -73,7 +73,7 @@ def _grouped(params: Sequence[Array], count: int, has_biases: bool) -> list[_Wei
     size = len(params) // count
     groups = [params[start : start + size] for start in range(0, len(params), size)]
     zeros = [] if has_biases else [jnp.zeros(len(params[0]), params[0].dtype)] * 2
-    return [_Weights(*group[:2], *zeros, *group[2:]) for group in groups]  # type: ignore[call-arg]
+    return [_Weights(*group[:2], *zeros, *group[2:]) for group in groups]
 
 
 def stack_of(

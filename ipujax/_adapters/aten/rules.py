@@ -121,7 +121,7 @@ def apply_rule(
     # The rules broadcast as PyTorch does, and choose their own types, whatever the caller forbids in its own code.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         made = RULES[name](call, *args, **keywords)
-        results = made if isinstance(made, list | tuple) else [made]
+        results: Sequence[Array | None] = made if isinstance(made, Sequence) else [made]
         fitted = tuple(_fit(name, *pair) for pair in zip(results, call.results, strict=True))
     return fitted[0] if isinstance(like, jax.ShapeDtypeStruct) else fitted  # type: ignore[return-value]
 

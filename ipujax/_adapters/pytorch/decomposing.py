@@ -7,7 +7,7 @@ that module is decomposed.
 import operator
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -90,7 +90,7 @@ def _decompose(samples: list[Step]) -> Iterator[Decomposition]:
                 several = tuple(results) if isinstance(results, list) else results
                 steps.append(Step(node.target, args, kwargs, several, samples[0].origin))
     placeholders = graph.find_nodes(op="placeholder")[-len(examples) :] if examples else []
-    inputs, outputs = map(known.get, placeholders), iter(args[0])
+    inputs, outputs = (cast(Value, known[node]) for node in placeholders), iter(args[0])
     for sample in samples:
         own = list(islice(outputs, len(values_in(sample.results))))
         yield Decomposition(list(islice(inputs, len(sample.inputs))), needed_steps(steps, own), own)

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 from unittest.mock import patch
 
 import jax
@@ -212,7 +212,8 @@ def _as_program(
 ) -> Program:
     purifier, names = Purifier(root), {path: name for name, own in paths.items() for path in own}
     inputs: list[View] = []
-    arguments, constants, buffers = [], {}, {}
+    buffers: dict[str, View] = {}
+    arguments, constants = [], {}
     for spec, node in zip(graph.graph_signature.input_specs, graph.graph.find_nodes(op="placeholder"), strict=True):
         example, path = node.meta["val"], (spec.target or "").removeprefix("model.")
         if spec.kind is InputKind.USER_INPUT:
@@ -227,7 +228,7 @@ def _as_program(
             view = purifier.take_input(example, ReadOnly(f"the plain tensor {path}", "Keep it with register_buffer."))
             constants[view.value] = graph.constants[spec.target]
         inputs.append(view)
-    results = list(map(purifier.read, purifier.run(graph.graph_module, inputs)))
+    results = [purifier.read(cast(View, output)) for output in purifier.run(graph.graph_module, inputs)]
     outputs, assigned = results[: len(results) - len(replaced)], results[len(results) - len(replaced) :]
     written = {name: view.storage.value for name, view in buffers.items() if view.storage.value not in purifier.tensors}
     written |= dict(zip(replaced, assigned, strict=True))

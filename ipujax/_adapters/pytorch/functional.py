@@ -8,7 +8,7 @@ view of it is read from that value when it is next used.
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import torch
@@ -134,15 +134,15 @@ class Purifier:
             return self._view(example, self._emit(function, old, like=old), args[0], detaches=not now.is_checkpoint)
         if operation is aten.item.default:
             self._last_read = now.origin
-        written = _written_arguments(operation, args, kwargs)
-        targets = [args[place] if isinstance(place, int) else kwargs[place] for place in written]
-        operands = map_aggregate((args, kwargs), lambda x: self.read(x) if isinstance(x, View) else x)
+        written = _written_arguments(operation._schema, args, kwargs)
+        targets = [cast(View, args[place] if isinstance(place, int) else kwargs[place]) for place in written]
+        plain_args, plain_kwargs = map_aggregate((args, kwargs), lambda x: self.read(x) if isinstance(x, View) else x)
         is_several = isinstance(example, tuple | list)
         examples = list(example) if is_several else [example]
         own = tuple(map(self._result_like, examples))
         changed = tuple(Value(view.value.shape, view.value.dtype) for view in targets)
         results = (*own, *changed) if is_several or written or own[0] is None else own[0]
-        self.steps.append(Step(operation, *operands, results, now.origin, now.stage, written))
+        self.steps.append(Step(operation, plain_args, plain_kwargs, results, now.origin, now.stage, written))
         for view, new in zip(targets, changed, strict=True):
             self._write(view, new)
         if targets and operation._schema.returns and operation._schema.returns[0].alias_info:
@@ -150,7 +150,7 @@ class Purifier:
         source = args[0] if args and isinstance(args[0], View) else None
         made = [self._result(each, value, source) for each, value in zip(examples, own, strict=True)]
         if operation is aten.as_strided.default:  # it reads the storage, not its argument
-            made[0].seen = None
+            cast(View, made[0]).seen = None
         return made if is_several else made[0]
 
     def _unknown(self, operation: Callable[..., object], example: object) -> object:
@@ -240,9 +240,9 @@ def _pure(operation: Callable[..., object]) -> Callable[..., object]:
 
 
 def _written_arguments(
-    operation: Callable[..., object], args: tuple, kwargs: Mapping[str, object]
+    schema: torch.FunctionSchema, args: tuple, kwargs: Mapping[str, object]
 ) -> tuple[int | str, ...]:
-    formals = operation._schema.arguments
+    formals = schema.arguments
     places = {own.name: index if index < len(args) else own.name for index, own in enumerate(formals)}
     given = dict(zip(places, args, strict=False)) | dict(kwargs)
     updates = given.get("training") or given.get("use_input_stats")

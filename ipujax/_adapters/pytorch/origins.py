@@ -53,6 +53,5 @@ def origin_in(frames: Iterable[tuple[FrameType, int]], modules: Mapping[int, Ori
 
 @cache
 def _caller_at(line: Line) -> Callable[[Callable[[], Result]], Result]:
-    code = (lambda function: function()).__code__
-    names = {"co_name": line.function, "co_qualname": line.function}
-    return FunctionType(code.replace(co_filename=line.file, co_firstlineno=line.number, **names), {})
+    code = (lambda function: function()).__code__.replace(co_name=line.function, co_qualname=line.function)
+    return FunctionType(code.replace(co_filename=line.file, co_firstlineno=line.number), {})

@@ -71,7 +71,7 @@ def as_pytree(result: object) -> object:
         absent = {name: value for name, value in fields.items() if isinstance(value, Unavailable | None)}
         return ModuleOutput(((name, fields[name]) for name in fields if name not in absent), tuple(absent.items()))
     if isinstance(result, tuple) and hasattr(result, "__match_args__"):  # a named tuple, or one of torch.return_types
-        kind = type(result) if hasattr(result, "_make") else namedtuple("Results", result.__match_args__)  # type: ignore[misc]
+        kind = type(result) if hasattr(result, "_make") else namedtuple("Results", result.__match_args__)
         return kind._make(map(as_pytree, result))
     if isinstance(result, tuple | list):
         return (list if isinstance(result, list) else tuple)(map(as_pytree, result))

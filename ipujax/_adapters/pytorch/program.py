@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, groupby
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ def values_in(nest: object) -> list[Value]:
 
 
 def replace_values(nest: object, function: Callable[[Value], object]) -> tuple:
-    return map_aggregate(nest, lambda leaf: function(leaf) if isinstance(leaf, Value) else leaf)  # type: ignore[arg-type,return-value]
+    return map_aggregate(nest, lambda leaf: function(leaf) if isinstance(leaf, Value) else leaf)
 
 
 def needed_steps(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:
@@ -130,7 +130,7 @@ def _run_step(step: Step, arrays: dict[Value, jax.Array], next_key: NextKey) -> 
             return jax_type(argument)
         return None if isinstance(argument, torch.device | torch.layout | torch.memory_format) else argument
 
-    args, kwargs = map_aggregate((step.args, step.kwargs), for_jax)  # type: ignore[misc,arg-type]
+    args, kwargs = map_aggregate((step.args, step.kwargs), for_jax)
     if not step.is_aten:
         made = step.operation(*args, **kwargs)
     else:
@@ -139,5 +139,6 @@ def _run_step(step: Step, arrays: dict[Value, jax.Array], next_key: NextKey) -> 
             made = apply_rule(str(step.operation), args, kwargs, like, next_key)
         except UnsupportedArguments as error:
             raise step.origin.refusal(f"uses {step.operation} in a way that has no JAX rule", str(error)) from None
-    pairs = [(step.results, made)] if isinstance(step.results, Value) else zip(step.results, made, strict=True)  # type: ignore[call-overload]
+    results = step.results if isinstance(step.results, tuple) else [step.results]
+    pairs = zip(results, cast(Sequence[jax.Array], made if results is step.results else [made]), strict=True)
     arrays.update((value, array) for value, array in pairs if value is not None)

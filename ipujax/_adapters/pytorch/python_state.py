@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from types import FrameType, FunctionType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import sympy.core.random
@@ -131,7 +131,7 @@ def _is_users(frame: FrameType) -> bool:
 
 def _forward_of(layer: torch.nn.Module) -> FunctionType:
     forward = inspect.unwrap(type(layer).forward)
-    return forward if isinstance(forward, FunctionType) else torch.nn.Module.forward
+    return forward if isinstance(forward, FunctionType) else cast(FunctionType, torch.nn.Module.forward)
 
 
 def _attributes_of(model: torch.nn.Module) -> dict[Attribute, object]:

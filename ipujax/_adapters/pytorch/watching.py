@@ -5,8 +5,9 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -19,6 +20,7 @@ from ipujax._adapters.pytorch.origins import Origin, is_library_file, origin_in
 from ipujax._compiler.marks import STAGE_SCOPE
 
 Tensor = torch.Tensor
+Result = TypeVar("Result")
 
 NO_HOOKS = "Remove the hook. To change a weight's gradient, chain an Optax transformation before the optimizer."
 HOST_DRAW = "draws random numbers outside PyTorch, so every update would reuse one draw"
@@ -28,6 +30,13 @@ DRAW_IN_TORCH = (
 )
 
 _KEY = "ipujax"
+_SET_REQUIRES_GRAD = (Tensor.requires_grad.__set__, Tensor.requires_grad_)  # type: ignore[attr-defined]
+_USE_DATA = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
+_ASK_FOR_SHAPES = (
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
+    Tensor.size,
+    Tensor.dim,
+)
 _FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 _GENERATORS = frozenset(["default_rng", "RandomState", "Random", "SystemRandom", "urandom"])
 # How a draw from torch.rand compares with zero.
@@ -88,10 +97,10 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.calls: list[TorchCall] = []
         self._modules, self._originals, self._training, self._counts = modules, originals, training, counts
-        self._draws: dict[Tensor, bool | None] = {}  # from torch.rand, and for a comparison of one any certain result
+        self._draws: dict[object, bool | None] = {}  # from torch.rand, and for a comparison of one any certain result
         self._is_checkpoint = False
 
-    def run(self, function: Callable[[], object]) -> object:
+    def run(self, function: Callable[[], Result]) -> Result:
         with self._noting(Circumstances(next(iter(self._modules.values())))), self:
             return function()
 
@@ -117,19 +126,19 @@ class Watcher(TorchFunctionMode):
         self._check_callers([frame for frame, _ in frames])
         if function is Tensor.__bool__ and args[0] in self._draws:
             return self._decide(args[0], origin)
-        if function in (Tensor.requires_grad.__set__, Tensor.requires_grad_):
+        if function in _SET_REQUIRES_GRAD:
             return self._set_requires_grad(call)
         stages = re.findall(rf"{STAGE_SCOPE}(\d+)", str(source_info_util.current_name_stack()))
         stage = int(stages[-1]) if stages else None
         now = Circumstances(origin, stage, torch.is_grad_enabled(), is_checkpoint=self._is_checkpoint)
-        if function in (Tensor.data.__get__, Tensor.data.__set__):
-            return self._use_data(now, *args)
+        if function in _USE_DATA:
+            return self._use_data(now, *(each for each in args if isinstance(each, Tensor)))
         with self._noting(now):
             result = function(*args, **kwargs)
         self._follow_draws(call, result)
         return result
 
-    def _noting(self, now: Circumstances) -> object:
+    def _noting(self, now: Circumstances) -> AbstractContextManager[None]:
         return annotate({_KEY: now if self._counts else None})
 
     def _use_data(self, now: Circumstances, tensor: Tensor, new: Tensor | None = None) -> Tensor | None:
@@ -209,7 +218,7 @@ class Watcher(TorchFunctionMode):
             is_zero = isinstance(rate := call.args[1], int | float) and rate == 0
             self._draws[result] = _AGAINST_ZERO[name] if is_zero else None
 
-    def _decide(self, condition: Tensor, origin: Origin) -> bool:
+    def _decide(self, condition: object, origin: Origin) -> bool:
         if (outcome := self._draws[condition]) is None:
             raise origin.refusal(
                 "branches on a random number, as LayerDrop does, but every update runs the same operations",
@@ -217,10 +226,3 @@ class Watcher(TorchFunctionMode):
                 "Or compute both sides and use torch.where.",
             )
         return outcome
-
-
-_ASK_FOR_SHAPES = (
-    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
-    Tensor.size,
-    Tensor.dim,
-)

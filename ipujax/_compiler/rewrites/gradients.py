@@ -3,9 +3,9 @@
 from math import prod
 
 import jax
-from jax.extend.core import JaxprEqn, Var, primitives
+from jax.extend.core import JaxprEqn, primitives
 
-from ipujax._compiler.tracing.equations import FlatJaxpr, at_any_depth, shape_of
+from ipujax._compiler.tracing.equations import Atom, FlatJaxpr, at_any_depth, shape_of
 from ipujax._compiler.tracing.walk import Replacement, replace_operations
 
 _LEAST_SIDE = 128  # below it, transposing an operand is too large a share of the work
@@ -27,12 +27,12 @@ def as_matrices(equation: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array
 def orient_gradients(flat: FlatJaxpr) -> FlatJaxpr:
     """Autodiff may make a weight's gradient as a product and then transpose it. This makes it by one product."""
     equations = list(at_any_depth(flat.equations))
-    products = {equation.outvars[0]: equation for equation in filter(contracts_rows, equations)}
+    products: dict[Atom, JaxprEqn] = {equation.outvars[0]: equation for equation in filter(contracts_rows, equations)}
     swaps = [equation for equation in equations if _swaps_sides(equation, products)]
     targets = {var for swap in swaps for var in (*swap.invars, *swap.outvars)}
 
     def make_replacement() -> Replacement:
-        swapped: dict[object, jax.Array] = {}
+        swapped: dict[Atom, jax.Array] = {}
 
         def replacement(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array:
             if equation.primitive is primitives.transpose_p:
@@ -73,7 +73,7 @@ def _swap(first: int, axes: int) -> tuple[int, ...]:
     return (*range(first, axes), *range(first))
 
 
-def _swaps_sides(equation: JaxprEqn, products: dict[Var, JaxprEqn]) -> bool:
+def _swaps_sides(equation: JaxprEqn, products: dict[Atom, JaxprEqn]) -> bool:
     if equation.primitive is not primitives.transpose_p or (product := products.get(equation.invars[0])) is None:
         return False
     left_axes = shape_of(product.invars[0]).ndim - _row_axes(product)

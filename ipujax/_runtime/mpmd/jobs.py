@@ -148,16 +148,15 @@ class _InOrder(Workspace):
         for equation in code.equations:
             if fresh and equation.primitive is primitives.remat_p:  # before it rebuilds its activations
                 self._tie([var for var in variables(equation.invars) if var in made], fresh, values)
-            can_add = not isinstance(code.gradient_weight, Var) or code.gradient_weight in values
-            if can_add and (total := self._add_by_kernel(code, equation, totals, values)):
-                fresh.append(total)
-                added.add(total.position)
+            if _knows_weight(code, values) and (joined := self._add_by_kernel(code, equation, totals, values)):
+                fresh.append(joined)
+                added.add(joined.position)
                 continue
             run([equation], values, apply)
             made.update(equation.outvars)
             if fresh and is_product(equation):
                 self._tie(equation.outvars, fresh, values)
-            if not isinstance(code.gradient_weight, Var) or code.gradient_weight in values:
+            if _knows_weight(code, values):
                 for total in (total for var in equation.outvars for total in totals[var]):
                     self.add_gradient(code, total, values)
                     fresh.append(total)
@@ -184,3 +183,8 @@ class _InOrder(Workspace):
         values.update(zip(later, arrays, strict=True))
         self.residents.update(zip(fresh, totals, strict=True))
         fresh.clear()
+
+
+def _knows_weight(code: PhaseCode, values: Values) -> bool:
+    """Whether it is known yet how much the micro-batch counts."""
+    return not isinstance(code.gradient_weight, Var) or code.gradient_weight in values
