@@ -67,6 +67,7 @@ class ModelAdapter(Protocol):
         weight_tree: The structure in which the optimizer sees the weights.
         separator: What joins the parts of a path.
         skips_unused_weights: Whether an update leaves alone a weight that the loss has no gradient for.
+        keeps_key_order: Whether a batch's dicts reach the loss in their own order, rather than sorted as in JAX.
     """
 
     names: ModelArrays[str]
@@ -79,6 +80,7 @@ class ModelAdapter(Protocol):
     weight_tree: jax.tree_util.PyTreeDef
     separator: str = "/"
     skips_unused_weights: bool = False
+    keeps_key_order: bool = False
 
     def arrays(self, model: object) -> ModelArrays[ModelLeaf]:
         """The arrays of a model with this structure, where they lie."""

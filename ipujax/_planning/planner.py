@@ -16,7 +16,7 @@ from ipujax._compiler.phases.slicing import slice_phases
 from ipujax._compiler.precision import overflow_in_training
 from ipujax._compiler.program import StagedProgram
 from ipujax._compiler.rewrites.autodiff import merge_repeated_outputs, pin_compared_values
-from ipujax._compiler.rewrites.gradients import orient_gradients
+from ipujax._compiler.rewrites.dense_gradients import orient_gradients
 from ipujax._compiler.rewrites.precision import apply_overflow, apply_precision
 from ipujax._compiler.traced import Traced
 from ipujax._compiler.tracing.equations import FlatJaxpr, bytes_of

@@ -11,6 +11,7 @@ import numpy as np
 
 from ipujax._runtime.batches import OwnRows
 from ipujax._util.arrays import is_numeric, to_numpy
+from ipujax._util.key_orders import KeyOrders, key_orders_in
 
 _USUAL_TYPES = frozenset(map(np.dtype, ("float32", "float16", "int32", "uint8", "bool")))
 
@@ -31,6 +32,7 @@ class Batch(NamedTuple):
 
     tree: jax.tree_util.PyTreeDef
     leaves: list[Any]  # arrays, or for a plan their shapes
+    key_orders: KeyOrders = ()
 
     @property
     def rows(self) -> int:
@@ -41,11 +43,11 @@ class Batch(NamedTuple):
         return self.tree, *((leaf.shape, leaf.dtype) for leaf in self.leaves)
 
     def take(self, rows: slice | np.ndarray) -> "Batch":
-        return Batch(self.tree, [leaf[rows] for leaf in self.leaves])
+        return self._replace(leaves=[leaf[rows] for leaf in self.leaves])
 
     def copy(self) -> "Batch":
         """Safe from a source that refills its arrays while the batch waits in a queue."""
-        return Batch(self.tree, [_copied(x) if isinstance(x, np.ndarray) else x for x in self.leaves])
+        return self._replace(leaves=[_copied(x) if isinstance(x, np.ndarray) else x for x in self.leaves])
 
     def micro_shapes(self, micro_batches: int) -> list[jax.ShapeDtypeStruct]:
         if self.rows % micro_batches:
@@ -72,13 +74,17 @@ def rebuilt(tree: jax.tree_util.PyTreeDef, leaves: Sequence[jax.Array]) -> objec
 
 
 def as_batch(batch: object, *, shapes_allowed: bool = False, empty_allowed: bool = False) -> Batch:
+    return _flattened(batch, shapes_allowed, empty_allowed)._replace(key_orders=key_orders_in(batch))
+
+
+def _flattened(batch: object, shapes_allowed: bool, empty_allowed: bool) -> Batch:
     leaves, tree = jax.tree.flatten(batch)
     if leaves and all(_is_ready(leaf, leaves[0]) for leaf in leaves):
         return Batch(tree, leaves)
     leaves, tree = jax.tree.flatten_with_path(batch, is_leaf=_is_list_of_numbers)
     if any(isinstance(leaf, Mapping) for _, leaf in leaves):
         plain = [dict(leaf) if isinstance(leaf, Mapping) else leaf for _, leaf in leaves]
-        return as_batch(jax.tree.unflatten(tree, plain), shapes_allowed=shapes_allowed, empty_allowed=empty_allowed)
+        return _flattened(jax.tree.unflatten(tree, plain), shapes_allowed, empty_allowed)
     arrays = [_as_array(leaf, path, shapes_allowed) for path, leaf in leaves]
     rows = _count_rows({_name(path): array for (path, _), array in zip(leaves, arrays, strict=True) if array.shape})
     if not rows and not empty_allowed:

@@ -27,7 +27,7 @@ from ipujax._runtime.state.store import ModelMaker, Storage
 from ipujax._runtime.state.train_state import TrainState
 from ipujax._runtime.state.update_rule import UpdateRule
 from ipujax._training.batch import Batch
-from ipujax._training.functions import UserFunction, loss_function, prediction_function
+from ipujax._training.functions import BatchForm, UserFunction, loss_function, prediction_function
 from ipujax._training.totals import Logs, as_logged
 from ipujax._util.arrays import shape_of_leaf
 from ipujax._util.checks import one_of, whole_number
@@ -123,10 +123,11 @@ class Computation:
         mesh_axes: Iterable[str] = (),
         fn: UserFunction | None = None,
     ) -> Traced:
+        form = BatchForm(batch.tree, batch.key_orders)
         if fn is None:
-            function = loss_function(adapter, self.require_loss("plan"), batch.tree, training, self.rule.reduction)
+            function = loss_function(adapter, self.require_loss("plan"), form, training, self.rule.reduction)
         else:
-            function = prediction_function(adapter, fn, batch.tree)
+            function = prediction_function(adapter, fn, form)
         shapes, (weights, frozen, state) = self.shapes, adapter.names
         arguments = Arguments(shapes.weights, shapes.frozen, shapes.variables, batch.micro_shapes(micro_batches))
         names = Arguments(weights, frozen, [*state, *shapes.random._fields, "updates"], batch=[])

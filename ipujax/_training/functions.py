@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,18 @@ from ipujax._compiler.traced import Arguments, Outcome, Weighting
 from ipujax._runtime.state.figures import RESERVED_NAMES, NoMean, nonzero
 from ipujax._runtime.state.train_state import split_variables
 from ipujax._training.batch import rebuilt
+from ipujax._util.key_orders import KeyOrders, in_key_orders
 from ipujax.metrics import Rows, Weighted
 
 UserFunction = Callable[..., object]
 FlatFunction = Callable[[Arguments[jax.Array]], Outcome]
 
 _NUMERIC = (jax.Array, np.ndarray, np.generic, int, float)
+
+
+class BatchForm(NamedTuple):
+    tree: PyTreeDef
+    key_orders: KeyOrders
 
 
 def parameters_of(function: UserFunction) -> Mapping[str, inspect.Parameter]:
@@ -52,7 +58,7 @@ def _require_fitting_signature(function: UserFunction, extras: Mapping[str, obje
 
 
 def _call(
-    adapter: ModelAdapter, function: UserFunction, batch_tree: PyTreeDef, arrays: Arguments[jax.Array], training: bool
+    adapter: ModelAdapter, function: UserFunction, form: BatchForm, arrays: Arguments[jax.Array], training: bool
 ) -> tuple[object, list[jax.Array]]:
     model_state, (seed, draws), updates = split_variables(arrays.state)
     parameters = parameters_of(function)
@@ -68,8 +74,10 @@ def _call(
         extras["key"] = next_key()
     _require_fitting_signature(function, extras)
 
+    batch = in_key_orders(rebuilt(form.tree, arrays.batch), form.key_orders if adapter.keeps_key_order else ())
+
     def use(model: object) -> object:
-        return function(model, rebuilt(batch_tree, arrays.batch), **extras)
+        return function(model, batch, **extras)
 
     weights = [weight.astype(own.dtype) for weight, own in zip(arrays.weights, adapter.shapes.weights, strict=True)]
     result, model_state = adapter.call(use, ModelArrays(weights, arrays.frozen, model_state), training, next_key)
@@ -77,12 +85,12 @@ def _call(
 
 
 def loss_function(
-    adapter: ModelAdapter, loss_fn: UserFunction, batch_tree: PyTreeDef, training: bool, reduction: str
+    adapter: ModelAdapter, loss_fn: UserFunction, form: BatchForm, training: bool, reduction: str
 ) -> FlatFunction:
     def function(arrays: Arguments[jax.Array]) -> Outcome:
         *_, updates = split_variables(arrays.state)
         own = partial(loss_fn, update=updates) if _takes_update(loss_fn) else loss_fn
-        returned, state = _call(adapter, own, batch_tree, arrays, training)
+        returned, state = _call(adapter, own, form, arrays, training)
         loss, metrics = _loss_and_metrics(returned, reduction)
         results = {
             name: _figure(name, value, len(arrays.batch[0])) for name, value in {"loss": loss, **metrics}.items()
@@ -99,9 +107,9 @@ def loss_function(
     return function
 
 
-def prediction_function(adapter: ModelAdapter, fn: UserFunction, batch_tree: PyTreeDef) -> FlatFunction:
+def prediction_function(adapter: ModelAdapter, fn: UserFunction, form: BatchForm) -> FlatFunction:
     def function(arrays: Arguments[jax.Array]) -> Outcome:
-        outputs, state = _call(adapter, fn, batch_tree, arrays, training=False)
+        outputs, state = _call(adapter, fn, form, arrays, training=False)
         rows = len(arrays.batch[0])
         for path, leaf in jax.tree.leaves_with_path(outputs):
             if jnp.shape(leaf)[:1] != (rows,):

@@ -149,7 +149,7 @@ def predict(
         size = batch_size or runner.batch_rows or 32 * runner.rule.micro_batches
         batches = (whole.take(slice(start, start + size)) for start in range(0, whole.rows, size))
     else:  # one made-up row tells the outputs' shapes
-        batches = [Batch(whole.tree, [np.zeros((1, *x.shape[1:]), x.dtype) for x in whole.leaves])]
+        batches = [whole._replace(leaves=[np.zeros((1, *x.shape[1:]), x.dtype) for x in whole.leaves])]
         keep = slice(0)
     joined = _JoinedRows("predict's outputs")
     for results, _ in _forward(runner, batches, fn, ema, random):

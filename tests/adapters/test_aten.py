@@ -255,11 +255,6 @@ def test_too_few_values_for_a_mask_give_nan():
     assert np.isnan(result_of("index_put.default", x, [chosen], real(2), like=x)).any()
 
 
-def test_a_target_too_long_for_its_input_has_an_infinite_ctc_loss():
-    logs = real(2, 1, 3).log_softmax(-1)
-    assert result_of("ctc_loss.IntList", logs, torch.tensor([[1, 1]]), [2], [2], like=real()) == np.inf
-
-
 def test_the_extremes_of_64_bits_become_those_of_32():
     assert result_of("full.default", [], LONGEST, like=whole(0, 1)) == 2**31 - 1
     assert result_of("full.default", [], np.finfo(np.float64).min, like=real()) == np.finfo(np.float32).min

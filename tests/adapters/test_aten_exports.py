@@ -89,7 +89,6 @@ USES = {
         lambda x: F.triplet_margin_loss(*x),
         lambda x: F.cosine_embedding_loss(x[1], x[2], torch.tensor([1, -1, 1, -1])),
         lambda x: F.poisson_nll_loss(x, x.abs()),
-        lambda x: F.ctc_loss(x.log_softmax(-1), torch.ones(4, 1).long(), [3, 3, 2, 3], [1, 1, 1, 0]),
     ],
     "distances": lambda: [
         lambda x: F.normalize(x, dim=-1, eps=0.1),

@@ -12,7 +12,7 @@ import ipujax
 from ipujax.callbacks import CSVLogger, EarlyStopping, ReduceOnPlateau
 
 keras = pytest.importorskip("keras")
-from keras_zoo import agree, assert_same_figures, assert_same_variables, classes, classifier  # noqa: E402
+from keras_zoo import agree, assert_same_figures, assert_same_variables, classes, classifier, numbers  # noqa: E402
 
 layers = keras.layers
 pytestmark = [pytest.mark.slow, pytest.mark.promotes]
@@ -173,6 +173,25 @@ def test_weights_go_to_a_model_under_other_names(tmp_path):
         assert_same_variables(other.model, trainer.model, rtol=0, atol=0)
     other.model = model = unnamed(2)
     assert_same_variables(other.model, model, rtol=0, atol=0)
+
+
+def test_a_normalization_follows_the_statistics_that_are_loaded():
+    adapted, fresh = (keras.Sequential([keras.Input((5,)), layers.Normalization()]) for _ in range(2))
+    adapted.layers[0].adapt(x := 3 * numbers(8, 5) + 1)
+    (trainer := ipujax.Trainer(fresh)).load(adapted)
+    for found in (trainer.predict(x), trainer.model(x)):
+        np.testing.assert_allclose(found, adapted(x), atol=1e-6)
+
+
+def test_a_penalty_on_weights_that_is_as_long_as_a_micro_batch():
+    class Penalised(layers.Dense):
+        def call(self, x):
+            self.add_loss(keras.ops.sum(self.kernel**2, 0))
+            self.add_loss(keras.ops.sum((y := super().call(x)) ** 2, 1) / 100)
+            return y
+
+    (model := keras.Sequential([keras.Input((5,)), Penalised(4)])).compile("sgd", "mse")
+    agree(model, (numbers(8, 5), numbers(8, 4, seed=1)), micro_batches=2)
 
 
 def test_one_layer_is_exported_and_loaded(tmp_path):

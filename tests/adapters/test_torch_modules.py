@@ -1,5 +1,6 @@
 """A PyTorch module trains as it does in PyTorch."""
 
+import collections
 import functools
 import subprocess
 import sys
@@ -271,6 +272,47 @@ def test_loss_fn_reaches_parts_methods_and_tensors():
         return scores["best"].values.mean() + scores["rest"][0].mean() + penalty / 10
 
     check(Parts(), loss_fn, X)
+
+
+def test_loss_fn_lists_and_tells_apart_the_layers():
+    def loss_fn(model, x):
+        heads = sum(mean_square(head, x) * len(name) for name, head in model.items())
+        decay = sum((layer.weight**2).sum() for layer in model.modules() if isinstance(layer, nn.Linear))
+        return heads + decay / 10 + model.get_submodule("deep.3").bias.sum()
+
+    check(nn.ModuleDict({"flat": nn.Linear(3, 2), "deep": network()}), loss_fn, X)
+
+
+@pytest.mark.parametrize("mapping", [dict, collections.UserDict])
+def test_dicts_keep_their_order_on_the_way_in_and_out(mapping):
+    class Columns(nn.Linear):
+        def forward(self, features, **more):
+            y = super().forward(torch.stack([*features.values(), *more.values()], -1))
+            return {"y": y, "more": {"square": y**2, "cube": y**3}}
+
+    def loss_fn(model, batch):
+        features, extra = batch.values()
+        y, more = model(features, z=extra, a=-2 * extra).values()
+        square, cube = more.values()
+        return y.mean() + square.mean() + cube.mean() / 10
+
+    def batch(price, age, extra):
+        return {"features": mapping({"price": price, "age": age}), "extra": extra}
+
+    module = Columns(4, 2)
+    gradients = Trainer(module, loss_fn, SGD, micro_batches=2).gradients(batch(*X.T))
+    loss_fn(module, batch(*torch.tensor(X.T))).backward()
+    for name, weight in module.named_parameters():
+        np.testing.assert_allclose(gradients[name], weight.grad, rtol=1e-5)
+
+
+def test_pytorchs_own_checks_of_a_mask_and_of_a_distribution():
+    class Causal(nn.Transformer):
+        def forward(self, x):
+            y = super().forward(x, x, tgt_mask=self.generate_square_subsequent_mask(3))
+            return torch.distributions.Normal(y, 3.0).log_prob(x)
+
+    check(Causal(4, 2, 1, 1, 4, dropout=0.0, batch_first=True), mean_square, normal(4, 3, 4), updates=1)
 
 
 def test_dropout_is_fresh_for_each_micro_batch_follows_the_seed_and_not_the_layout():

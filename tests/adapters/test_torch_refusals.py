@@ -4,6 +4,8 @@ import inspect
 import random
 import re
 import threading
+from collections import deque
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,11 +24,23 @@ X = normal(8, 3)
 GENERATOR, STEPS = np.random.default_rng(0), [0]
 
 
+class Schedule:
+    rate = 1.0
+
+    def __call__(self):
+        self.rate /= 2
+        return self.rate
+
+
 class Inner(nn.Linear):
+    all_calls = 0
+
     def __init__(self, body):
         super().__init__(3, 3)
         self.body, self.calls, self.state, self.plain = body, 0, None, torch.zeros(3)
         self.own, self.history = random.Random(0), []
+        self.schedule, self.settings, self.temperature = Schedule(), SimpleNamespace(step=0), np.float32(1)
+        self.bank, self.turned, self.detached = deque(maxlen=3), self.weight.t(), self.weight.detach()
         self.register_buffer("kept", torch.zeros(3))
 
     def forward(self, x):
@@ -70,6 +84,21 @@ def counted_outside(self, h):
     return h * 2
 
 
+def counted_in_settings(self, h):
+    self.settings.step += 1
+    return h * 2
+
+
+def counted_in_class(self, h):
+    Inner.all_calls += 1
+    return h * 2
+
+
+def cooled(self, h):
+    self.temperature *= np.float32(0.5)
+    return h * 2
+
+
 def carried(self, h):
     self.state = h.detach() if self.state is None else self.state + h.detach()
     return h + self.state
@@ -92,7 +121,8 @@ REFUSED = [
     (lambda self, h: h * np.random.default_rng().random(), "outside PyTorch"),
     (lambda self, h: h if torch.rand([]) < 0.1 else -h, "LayerDrop.*layerdrop"),
     (lambda self, h: h if h.sum() > 0 else -h, r"from a tensor's values.*torch\.where"),
-    (lambda self, h: h if h.sum().item() > 0 else -h, r"from a tensor's values.*in loss_fn\.$"),
+    (lambda self, h: h if h.sum().item() > 0 else -h, r"from a tensor's values.*in loss_fn\.(\n|$)"),
+    (lambda self, h: F.ctc_loss(h, torch.ones(1).long(), [8], [1]), r"optax\.ctc_loss"),
     (lambda self, h: h if torch.equal(h, h) else -h, "from a tensor's values"),
     (lambda self, h: h * h.sum().item(), r"item\(\).*Keep it as a tensor"),
     (lambda self, h: h * (h.sum().item() + 1), r"item\(\).*Keep it as a tensor"),
@@ -114,6 +144,13 @@ REFUSED = [
     (counted_outside, r"keeps STEPS\[0\] from one call"),
     (carried, "keeps state from one call"),
     (first_call_differs, "keeps calls from one call"),
+    (lambda self, h: h.sin() * self.schedule(), r"keeps schedule\.rate from one call"),
+    (counted_in_settings, r"keeps settings\.step from one call"),
+    (counted_in_class, "keeps all_calls from one call"),
+    (cooled, "keeps temperature from one call"),
+    (lambda self, h: (self.bank.append(h), sum(self.bank))[1], r"keeps bank\[0\] from one call"),
+    (lambda self, h: h @ self.turned, r"1\.0\.turned, which was made from a weight.*in forward"),
+    (lambda self, h: h @ self.detached, r"1\.0\.detached, which was made from a weight"),
 ]
 
 
@@ -186,6 +223,14 @@ def test_a_thread_that_draws_meanwhile_is_not_blamed_on_the_module():
         thread.join()
 
 
+@pytest.mark.parametrize(
+    "body", [lambda self, h: h.double().sin().float(), lambda self, h: h * (h.long() * 1000003 % 7)]
+)
+def test_arithmetic_that_seems_to_need_64_bits_gets_a_warning(body):
+    with pytest.warns(UserWarning, match=r"1\.0 \(Inner\).*refusals\.py:\d+.*jax_enable_x64"):
+        Trainer(holding(body), mean_square, SGD).plan(X)
+
+
 def test_pytorchs_checkpoints_are_right_and_say_that_they_save_nothing():
     module = holding(lambda self, h: torch.utils.checkpoint.checkpoint(torch.sin, h, use_reentrant=False))
     with pytest.warns(UserWarning, match=r"saves no memory.*recompute=True"):
@@ -249,6 +294,11 @@ def noting(self, h):
         (stepping(lambda model, x: setattr(model, "rate", 1)), "uses the module's rate"),
         (stepping(lambda model, x: model[:1](x)), "slice of a Sequential"),
         (stepping(lambda model, x: model(x)[0] + model[1][0].state, holding(noting)), "have forward return"),
+        (stepping(lambda model, x: model(x)[0] + model.extra_repr(), holding(noting)), r"sets 1\.0\.state.*one method"),
+        (stepping(lambda model, x: [*model(x)[1]], holding(noting)), "returned a Event"),
+        (stepping(lambda model, x: torch.no_grad()(model.forward)(x)), r"no_grad.*stop_gradient"),
+        (stepping(mean_square, nn.BatchNorm1d(3, momentum=None)), r"torch_loop\.py:\d+.*Give it a momentum"),
+        (lambda: Trainer(nn.BatchNorm1d(3), mean_square, SGD, micro_batches=8).step(X), "fewer micro_batches"),
         (stepping(lambda model, x: model(x)[1].keys, holding(noting)), "returned a Event"),
         (lambda: Trainer(m := nn.Linear(3, 3), mean_square, torch.optim.Adamax(m.parameters())), r"optax\.adamax"),
         (lambda: Trainer(nn.Linear(3, 3).requires_grad_(False), mean_square, SGD), "requires_grad=False"),

@@ -23,7 +23,7 @@ _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
-class _Axis(NamedTuple):
+class _SampledAxis(NamedTuple):
     size: int
     outputs: np.ndarray  # 0, 1, 2 and so on, in the type that positions have
     step: np.floating  # the distance between outputs, in inputs
@@ -33,7 +33,7 @@ class _Axis(NamedTuple):
         return self.step * self.outputs if self.aligned else self.step * (self.outputs + 0.5) - 0.5
 
 
-def _axes(call: Call, x: Array, aligned: bool, scale_factors: Sequence[float] | None) -> dict[int, _Axis]:
+def _axes(call: Call, x: Array, aligned: bool, scale_factors: Sequence[float] | None) -> dict[int, _SampledAxis]:
     real = np.float64 if x.dtype == np.float64 else np.float32
     axes = {}
     for axis in range(2, x.ndim):
@@ -42,7 +42,7 @@ def _axes(call: Call, x: Array, aligned: bool, scale_factors: Sequence[float] | 
             step = (size - 1) / (count - 1) if count > 1 else 0
         else:
             step = 1 / scale_factors[axis - 2] if scale_factors else size / count
-        axes[axis] = _Axis(size, np.arange(count, dtype=real), real(step), aligned)
+        axes[axis] = _SampledAxis(size, np.arange(count, dtype=real), real(step), aligned)
     return axes
 
 
@@ -53,19 +53,19 @@ def _cubic(distance: Array | np.ndarray, outer: bool | np.ndarray, a: float = -0
     return np.where(outer, far, near) if isinstance(outer, np.ndarray) else far if outer else near
 
 
-def _linear_taps(axis: _Axis) -> Taps:
+def _linear_taps(axis: _SampledAxis) -> Taps:
     centres = axis.outputs if len(axis.outputs) == axis.size else np.maximum(axis.centres(), 0)
     places = np.floor(centres)[:, None] + np.arange(2)
     return places, 1 - np.abs(places - centres[:, None])
 
 
-def _cubic_taps(axis: _Axis) -> Taps:
+def _cubic_taps(axis: _SampledAxis) -> Taps:
     places = np.floor(axis.centres())[:, None] + np.arange(-1, 3)
     distances = np.abs(places - axis.centres()[:, None])
     return places, np.asarray(_cubic(distances, distances > 1))
 
 
-def _antialiased_taps(radius: int, axis: _Axis) -> Taps:
+def _antialiased_taps(radius: int, axis: _SampledAxis) -> Taps:
     """When an image shrinks, the kernel widens to cover every input. Taps outside the image are left out."""
     if len(axis.outputs) == axis.size:
         return _linear_taps(axis)
@@ -79,7 +79,7 @@ def _antialiased_taps(radius: int, axis: _Axis) -> Taps:
 
 
 def interpolate(
-    taps: Callable[[_Axis], Taps],
+    taps: Callable[[_SampledAxis], Taps],
     call: Call,
     input: Array,
     output_size: Sequence[int] | None,

@@ -78,7 +78,11 @@ class KerasAdapter(ModelAdapter):
 
     def build(self, arrays: ModelArrays[jax.Array]) -> keras.Model:
         values = [array.astype(own.dtype) for array, own in zip(arrays.flat, self.shapes.flat, strict=True)]
-        return with_values(self._template, [self._named[path].variable for path in self.names.flat], values)
+        model = with_values(self._template, [self._named[path].variable for path in self.names.flat], values)
+        for _, layer in named_layers(model):
+            if isinstance(layer, keras.layers.Normalization):  # it computes with copies of its variables
+                layer.finalize_state()
+        return model
 
     @keeping_names()
     def call(

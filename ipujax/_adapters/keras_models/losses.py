@@ -51,10 +51,11 @@ class CompiledLoss:
         set_mode(model, None)
         model.autocast = False
         y_pred = model(x, **_mode_for(model.call, training))
-        rows, penalties = len(jax.tree.leaves(x)[0]), model.losses
+        penalties = model.losses
         has_added = len(penalties) > sum(weight.regularizer is not None for weight in model.trainable_weights)
         # Keras adds up a penalty that has a value for each row.
-        model._losses_override = [each * self.parts if jnp.shape(each)[:1] == (rows,) else each for each in penalties]
+        by_row = _grow_with_rows(penalties, model, x, training) if self.parts > 1 else []
+        model._losses_override = [each * self.parts if i in by_row else each for i, each in enumerate(penalties)]
         loss = model.compute_loss(x, y, y_pred, sample_weight, **_mode_for(model.compute_loss, training))
         others = ["add_loss or an activity penalty"] * has_added
         others += ["the model's own compute_loss"] * overrides(model, "compute_loss")
@@ -68,6 +69,20 @@ class CompiledLoss:
         terms.clear()
         logs = model.compute_metrics(x, y, y_pred, sample_weight)
         return loss, self.metrics.collect(model, logs, kinds)
+
+
+def _grow_with_rows(penalties: list[jax.Array], model: keras.Model, x: object, training: bool) -> list[int]:
+    """Which do. A length may equal the number of rows by chance, so it tries the model on twice as many."""
+
+    def with_more_rows(x: object) -> list[jax.Array]:
+        with keras.StatelessScope(collect_losses=True):
+            model(jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf]), x), **_mode_for(model.call, training))
+            return model.losses
+
+    if not any(map(jnp.shape, penalties)):
+        return []
+    pairs = enumerate(zip(penalties, jax.eval_shape(with_more_rows, x), strict=True))
+    return [index for index, (penalty, larger) in pairs if jnp.shape(penalty) != larger.shape]
 
 
 def overrides(model: keras.Model, method: str) -> bool:

@@ -23,7 +23,7 @@ from ipujax._adapters.pytorch.modules import (
     tensors_of,
     values_of,
 )
-from ipujax._adapters.pytorch.origins import Line, Origin
+from ipujax._adapters.pytorch.origins import CallOrigin, Line
 from ipujax._adapters.pytorch.stand_in import LiveModule, StandIn
 from ipujax._adapters.pytorch.watching import NO_HOOKS
 from ipujax._util.names import first_few, keys_in
@@ -35,7 +35,7 @@ class TorchAdapter(ModelAdapter):
     The optimizer sees a dict like that of `named_parameters`. Dropout draws from the trainer's stream.
     """
 
-    separator, skips_unused_weights = ".", True
+    separator, skips_unused_weights, keeps_key_order = ".", True, True
 
     def __init__(self, module: torch.nn.Module, trainable: Filter) -> None:
         _refuse_unusable(module)
@@ -87,7 +87,8 @@ class TorchAdapter(ModelAdapter):
         first_path = {path: name for name, paths in self.aliases.items() for path in paths}
         live = LiveModule(self._exporter, values, first_path, training, next_key, self._mark)
         try:
-            result = function(StandIn(live))
+            with torch.inference_mode(False), torch.enable_grad():  # so that a no_grad inside it shows
+                result = function(StandIn(live))
         except (TypeError, AttributeError) as error:
             equivalents.explain_use_of_torch(error)
             raise
@@ -168,7 +169,6 @@ def _first_gradient_hook(module: torch.nn.Module) -> str | None:
         for hook in (hook for holder in holders if holder for hook in holder.values()):
             code = getattr(getattr(hook, "hook", hook), "__code__", None)
             line = code and Line(code.co_filename, code.co_firstlineno, code.co_name)
-            return str(
-                Origin(path, type(layer).__name__, line).refusal("has a gradient hook, which would never run", NO_HOOKS)
-            )
+            origin = CallOrigin(path, type(layer).__name__, line)
+            return str(origin.refusal("has a gradient hook, which would never run", NO_HOOKS))
     return None

@@ -14,37 +14,37 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from ipujax._adapters.aten.rules import INEXPRESSIBLE, RULES
-from ipujax._adapters.pytorch.program import Step, Value, needed_steps, replace_values, values_in
+from ipujax._adapters.pytorch.program import TensorStep, Value, needed_steps, replace_values, values_in
 
 
 class Decomposition(NamedTuple):
     inputs: list[Value]
-    steps: list[Step]
+    steps: list[TensorStep]
     outputs: list[Value]
 
 
-def decomposed(steps: Sequence[Step]) -> list[Step]:
+def decomposed(steps: Sequence[TensorStep]) -> list[TensorStep]:
     """Steps that all have a rule, and give the same values. It refuses an operation that leads to none."""
     forms = {index: _form_of(step) for index, step in enumerate(steps) if _lacks_rule(step)}
     samples = {form: steps[index] for index, form in forms.items()}
     for step in samples.values():
         _refuse_if_inexpressible(step)
     known = dict(zip(samples, _decompose(list(samples.values())), strict=True)) if samples else {}
-    whole: list[Step] = []
+    whole: list[TensorStep] = []
     for index, step in enumerate(steps):
         whole += _in_place_of(step, known[forms[index]]) if index in forms else [step]
     return whole
 
 
-def _lacks_rule(step: Step) -> bool:
+def _lacks_rule(step: TensorStep) -> bool:
     return step.is_aten and (bool(step.written) or str(step.operation) not in RULES)
 
 
-def _form_of(step: Step) -> str:
+def _form_of(step: TensorStep) -> str:
     return repr((step.operation, step.args, step.kwargs))
 
 
-def _refuse_if_inexpressible(step: Step) -> None:
+def _refuse_if_inexpressible(step: TensorStep) -> None:
     if step.operation is torch.ops.aten.item.default:
         raise step.origin.refusal(
             "reads a number out of a tensor, as item() and tolist() do, and goes on to compute with it",
@@ -57,7 +57,7 @@ def _refuse_if_inexpressible(step: Step) -> None:
 class _Samples(torch.nn.Module):
     """Applies each step to tensors of its own."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[TensorStep]) -> None:
         super().__init__()
         self.steps = steps
 
@@ -73,7 +73,7 @@ class _Samples(torch.nn.Module):
         return outputs
 
 
-def _decompose(samples: list[Step]) -> Iterator[Decomposition]:
+def _decompose(samples: list[TensorStep]) -> Iterator[Decomposition]:
     examples = [torch.empty(value.shape, dtype=value.dtype) for step in samples for value in step.inputs]
     table = torch.export.default_decompositions().materialize()
     table = {operation: rule for operation, rule in table.items() if str(operation) not in RULES}
@@ -88,7 +88,7 @@ def _decompose(samples: list[Step]) -> Iterator[Decomposition]:
             known[node] = results = map_aggregate(node.meta.get("val"), _as_value)
             if node.op == "call_function":
                 several = tuple(results) if isinstance(results, list) else results
-                steps.append(Step(node.target, args, kwargs, several, samples[0].origin))
+                steps.append(TensorStep(node.target, args, kwargs, several, samples[0].origin))
     placeholders = graph.find_nodes(op="placeholder")[-len(examples) :] if examples else []
     inputs, outputs = (cast(Value, known[node]) for node in placeholders), iter(args[0])
     for sample in samples:
@@ -102,7 +102,7 @@ def _as_value(example: object) -> Value | None:
     return None if example is None else Value((), torch.float32)
 
 
-def _in_place_of(step: Step, decomposition: Decomposition) -> Iterator[Step]:
+def _in_place_of(step: TensorStep, decomposition: Decomposition) -> Iterator[TensorStep]:
     ours = dict(zip(decomposition.inputs, step.inputs, strict=True))
     for part in decomposition.steps:
         if not part.is_aten or _lacks_rule(part):
@@ -113,9 +113,9 @@ def _in_place_of(step: Step, decomposition: Decomposition) -> Iterator[Step]:
             )
         args, kwargs = replace_values((part.args, part.kwargs), ours.__getitem__)
         ours |= {value: Value(value.shape, value.dtype) for value in values_in(part.results)}
-        yield Step(part.operation, args, kwargs, replace_values(part.results, ours.get), step.origin, step.stage)
+        yield TensorStep(part.operation, args, kwargs, replace_values(part.results, ours.get), step.origin, step.stage)
     for made, result in zip(decomposition.outputs, values_in(step.results), strict=True):
-        yield Step(_same, (ours[made],), {}, result, step.origin, step.stage)
+        yield TensorStep(_same, (ours[made],), {}, result, step.origin, step.stage)
 
 
 def _same(array: object) -> object:

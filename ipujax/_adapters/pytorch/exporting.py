@@ -13,25 +13,24 @@ import jax
 import numpy as np
 import torch
 from jax.extend import source_info_util
-from torch.export.graph_signature import InputKind
 from torch.fx.traceback import preserve_node_meta
 
-from ipujax._adapters.pytorch.decomposing import decomposed
-from ipujax._adapters.pytorch.functional import Purifier, ReadOnly, View
-from ipujax._adapters.pytorch.modules import copy_with, paths_of, tensors_of
-from ipujax._adapters.pytorch.origins import Origin, origin_in
+from ipujax._adapters.pytorch.graphs import as_program
+from ipujax._adapters.pytorch.modules import computed_attributes, copy_with, paths_of, tensors_of
+from ipujax._adapters.pytorch.origins import CallOrigin, origin_in
 from ipujax._adapters.pytorch.outputs import as_pytree
-from ipujax._adapters.pytorch.program import Program, needed_steps
+from ipujax._adapters.pytorch.program import ModuleProgram
 from ipujax._adapters.pytorch.python_state import PythonState
-from ipujax._adapters.pytorch.watching import DRAW_IN_TORCH, TorchCall, Watcher
+from ipujax._adapters.pytorch.watching import DRAW_IN_TORCH, CallWatcher, TorchCall
 from ipujax._compiler.marks import mark_other_leaf
-from ipujax._util.arrays import to_numpy
+from ipujax._util.key_orders import KeyOrders, in_key_orders, key_orders_in
 
 Result = TypeVar("Result")
 
 _MOST_PROGRAMS = 48
-_ONLY_THE_OPTIMIZER = (
-    "Only the optimizer may change it. Make it a buffer, or constrain it with an Optax transformation."
+_MORE_ROWS = (
+    "The module sees one micro-batch at a time. Use fewer micro_batches or, if this is an epoch's short last batch, "
+    "leave that out with drop_last=True."
 )
 _NEEDS_VALUES = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
 
@@ -43,15 +42,22 @@ class Request(NamedTuple):
     method: str
     training: bool
     tree: jax.tree_util.PyTreeDef
+    key_orders: KeyOrders
     leaves: tuple[Hashable, ...]
 
 
 class Exported(NamedTuple):
-    """A program, and the form of its result, whose leaves are constants, or None for its outputs in turn."""
+    """A program, and the form of its result, whose leaves are constants, or None for its outputs in turn.
 
-    program: Program
+    Attributes:
+        assigned: The path of the module and the name of each attribute that the call sets.
+    """
+
+    program: ModuleProgram
     tree: jax.tree_util.PyTreeDef
+    key_orders: KeyOrders
     leaves: list[object]
+    assigned: set[tuple[str, str]]
 
 
 class Exporter:
@@ -59,13 +65,12 @@ class Exporter:
 
     Attributes:
         paths_by_id: Of the copy's parameters and buffers.
-        assigned: The path of the module and the name of each attribute that some call has set.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.skeleton = copy_with(module, lambda _, old: torch.empty_like(old, device="meta"))
         self.paths_by_id = {id(tensor): path for path, tensor in tensors_of(self.skeleton).items()}
-        self.assigned: set[tuple[str, str]] = set()
+        self._computed = computed_attributes(module)
         self._originals = weakref.WeakValueDictionary({id(tensor): tensor for tensor in tensors_of(module).values()})
         self._known: dict[Hashable, Exported] = {}
 
@@ -84,9 +89,8 @@ class Exporter:
         recording = _Recording(model, request, self._originals)
         examples = [_example(leaf) for leaf in request.leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
         graph = torch.export.export(_Holder(model, recording.run), tuple(examples), strict=False)
-        self.assigned |= recording.assigned
-        program = _as_program(graph, paths_of(model), recording.replaced, recording.origins[id(model)])
-        return Exported(program, recording.tree, recording.leaves)
+        program = as_program(graph, paths_of(model), self._computed, recording.replaced, recording.origins[id(model)])
+        return Exported(program, recording.tree, recording.key_orders, recording.leaves, recording.assigned)
 
 
 @contextmanager
@@ -126,17 +130,20 @@ class _Recording:
     """Makes the call inside the export, with flat arguments and results, and checks it.
 
     Attributes:
-        tree, leaves: As in `Exported`.
+        tree, key_orders, leaves, assigned: As in `Exported`.
         replaced: The buffers that the call assigns to. Their new values follow its outputs.
     """
 
     tree: jax.tree_util.PyTreeDef
+    key_orders: KeyOrders
     leaves: list[object]
     replaced: list[str]
     assigned: set[tuple[str, str]]
 
     def __init__(self, model: torch.nn.Module, request: Request, originals: Mapping[int, torch.Tensor]) -> None:
-        self.origins = {id(layer): Origin(path, type(layer).__name__, None) for path, layer in model.named_modules()}
+        self.origins = {
+            id(layer): CallOrigin(path, type(layer).__name__, None) for path, layer in model.named_modules()
+        }
         self._model, self._request, self._originals = model, request, originals
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -153,7 +160,12 @@ class _Recording:
             if type(error).__name__ not in _NEEDS_VALUES:
                 raise
             raise self._refusal_to_decide(error, state.has_drawn) from None
-        leaves, self.tree = jax.tree.flatten(as_pytree(result))
+        except ValueError as error:
+            if "more than 1" in str(error):  # a norm's own complaint
+                error.add_note(_MORE_ROWS)
+            raise
+        result = as_pytree(result)
+        (leaves, self.tree), self.key_orders = jax.tree.flatten(result), key_orders_in(result)
         self.leaves = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         buffers = self._replaced_buffers(before, state)
         self.replaced = list(buffers)
@@ -166,12 +178,12 @@ class _Recording:
     def _call(self, tensors: Sequence[torch.Tensor]) -> object:
         request, given = self._request, (tensor.clone() for tensor in tensors)  # which the module may change in place
         leaves = [next(given) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf for leaf in request.leaves]
-        args, kwargs = request.tree.unflatten(leaves)
+        args, kwargs = cast(tuple[tuple, dict], in_key_orders(request.tree.unflatten(leaves), request.key_orders))
         member = getattr(self._model.get_submodule(request.path), request.method)
         return member(*args, **kwargs) if callable(member) else member
 
     def _watch(self, function: Callable[[], Result], counts: bool = True) -> tuple[Result, list[TorchCall]]:
-        watcher = Watcher(self.origins, self._originals, self._request.training, counts)
+        watcher = CallWatcher(self.origins, self._originals, self._request.training, counts)
         token = mark_other_leaf.set(watcher.mark_checkpoint)
         try:
             with preserve_node_meta():
@@ -181,7 +193,9 @@ class _Recording:
 
     def _refusal_to_decide(self, error: RuntimeError, has_drawn: bool) -> ValueError:
         frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *traceback.walk_stack(None)]
-        return origin_in(frames, self.origins).refusal(
+        if "BatchNorm" in (origin := origin_in(frames, self.origins)).kind:
+            return origin.refusal("has momentum=None, so reads its count of batches as a number", "Give it a momentum.")
+        return origin.refusal(
             "decides what to do from a tensor's values, but every update runs the same operations",
             "Compute both sides and choose with torch.where, or decide from shapes and settings alone. If that line "
             "is for the module's own loss, pass it no labels, and compute the loss in loss_fn."
@@ -205,45 +219,3 @@ class _Recording:
                     "Register it in __init__, with its final shape and type. Only a buffer may be assigned to.",
                 )
         return changed
-
-
-def _as_program(
-    graph: torch.export.ExportedProgram, paths: Mapping[str, list[str]], replaced: list[str], root: Origin
-) -> Program:
-    purifier, names = Purifier(root), {path: name for name, own in paths.items() for path in own}
-    inputs: list[View] = []
-    buffers: dict[str, View] = {}
-    arguments, constants = [], {}
-    for spec, node in zip(graph.graph_signature.input_specs, graph.graph.find_nodes(op="placeholder"), strict=True):
-        example, path = node.meta["val"], (spec.target or "").removeprefix("model.")
-        if spec.kind is InputKind.USER_INPUT:
-            arguments.append((view := purifier.take_input(example)).value)
-        elif spec.kind is InputKind.PARAMETER:
-            view = purifier.take_input(example, ReadOnly(f"the parameter {names[path]}", _ONLY_THE_OPTIMIZER))
-            view.paths = tuple(paths[names[path]])
-        elif spec.kind is InputKind.BUFFER:
-            view = buffers[names[path]] = buffers.get(names[path]) or purifier.take_input(example)
-            purifier.tensors[view.value] = names[path]
-        else:
-            view = purifier.take_input(example, ReadOnly(f"the plain tensor {path}", "Keep it with register_buffer."))
-            constants[view.value] = graph.constants[spec.target]
-        inputs.append(view)
-    results = [purifier.read(cast(View, output)) for output in purifier.run(graph.graph_module, inputs)]
-    outputs, assigned = results[: len(results) - len(replaced)], results[len(results) - len(replaced) :]
-    written = {name: view.storage.value for name, view in buffers.items() if view.storage.value not in purifier.tensors}
-    written |= dict(zip(replaced, assigned, strict=True))
-    wanted = [*outputs, *written.values()]
-    steps = needed_steps(decomposed(needed_steps(purifier.steps, wanted)), wanted)
-    readers = {value: step.origin for step in steps for value in step.inputs}
-    tensors = {value: path for value, path in purifier.tensors.items() if value in readers}
-    arrays = {value: _constant(tensor, readers[value]) for value, tensor in constants.items() if value in readers}
-    return Program(arguments, tensors, arrays, steps, outputs, written)
-
-
-def _constant(tensor: torch.Tensor, reader: Origin) -> np.ndarray:
-    if tensor.is_meta:
-        raise reader.refusal(
-            "uses a plain tensor that was made on the meta device, so has no values",
-            "Keep it with register_buffer and load it, or make it with device='cpu'.",
-        )
-    return to_numpy(tensor)

@@ -15,8 +15,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from ipujax._adapters.pytorch.origins import Origin
-from ipujax._adapters.pytorch.program import Step, Value
+from ipujax._adapters.pytorch.origins import CallOrigin
+from ipujax._adapters.pytorch.program import TensorStep, Value
 from ipujax._adapters.pytorch.strides import Strides, read_view, write_view
 from ipujax._adapters.pytorch.watching import Circumstances, circumstances_of
 from ipujax._compiler import marks
@@ -70,8 +70,8 @@ class Purifier:
         tensors: The path by which each parameter or buffer is read.
     """
 
-    def __init__(self, root: Origin) -> None:
-        self.steps: list[Step] = []
+    def __init__(self, root: CallOrigin) -> None:
+        self.steps: list[TensorStep] = []
         self.tensors: dict[Value, str] = {}
         self._storages: dict[torch.UntypedStorage, TensorMemory] = {}
         self._now = Circumstances(root)
@@ -142,7 +142,7 @@ class Purifier:
         own = tuple(map(self._result_like, examples))
         changed = tuple(Value(view.value.shape, view.value.dtype) for view in targets)
         results = (*own, *changed) if is_several or written or own[0] is None else own[0]
-        self.steps.append(Step(operation, plain_args, plain_kwargs, results, now.origin, now.stage, written))
+        self.steps.append(TensorStep(operation, plain_args, plain_kwargs, results, now.origin, now.stage, written))
         for view, new in zip(targets, changed, strict=True):
             self._write(view, new)
         if targets and operation._schema.returns and operation._schema.returns[0].alias_info:
@@ -161,7 +161,7 @@ class Purifier:
                 "Write it with ordinary operations. For a choice, compute both sides and use torch.where.",
             )
         value = Value((), torch.float32)
-        self.steps.append(Step(aten.item.default, (), {}, value, self._last_read))
+        self.steps.append(TensorStep(aten.item.default, (), {}, value, self._last_read))
         return value
 
     def _result_like(self, example: object) -> Value | None:
@@ -221,7 +221,7 @@ class Purifier:
 
     def _emit(self, function: Callable[..., jax.Array], *args: object, like: Value) -> Value:
         result = Value(like.shape, like.dtype)
-        self.steps.append(Step(function, args, {}, result, self._now.origin, self._now.stage))
+        self.steps.append(TensorStep(function, args, {}, result, self._now.origin, self._now.stage))
         return result
 
 

@@ -104,6 +104,18 @@ def _derived_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: first[name] for name in wanted if not first[name].is_meta and torch.equal(first[name], second[name])}
 
 
+def computed_attributes(module: torch.nn.Module) -> set[str]:
+    """The paths of the plain tensors that are views of its parameters and buffers, or have a gradient to them."""
+    storages = {tensor.untyped_storage() for tensor in tensors_of(module).values()}
+    return {
+        f"{path}.{name}".lstrip(".")
+        for path, layer in module.named_modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided
+        if not value.is_leaf or value.untyped_storage() in storages
+    }
+
+
 def copy_with(module: torch.nn.Module, replacement: Callable[[str, torch.Tensor], torch.Tensor]) -> torch.nn.Module:
     """An independent module with `replacement(name, old)` for each parameter and buffer. Ties stay."""
     copies: dict[int, object] = {}

@@ -12,6 +12,12 @@ Result = TypeVar("Result")
 is_library_file = cache(is_library)
 
 
+def is_users(frame: FrameType) -> bool:
+    if frame.f_code.co_filename == "<string>":  # mostly code that a library has generated
+        return frame.f_globals.get("__name__") == "__main__"
+    return not is_library_file(frame.f_code.co_filename)
+
+
 class Line(NamedTuple):
     file: str
     number: int
@@ -25,7 +31,7 @@ class Line(NamedTuple):
         return _caller_at(self)(function)
 
 
-class Origin(NamedTuple):
+class CallOrigin(NamedTuple):
     """The innermost module that was running, and the innermost line outside PyTorch itself."""
 
     path: str
@@ -37,12 +43,12 @@ class Origin(NamedTuple):
         return ValueError(f"The module {module} {what}{f', at {self.line}' if self.line else ''}. {way_out}")
 
 
-def origin_in(frames: Iterable[tuple[FrameType, int]], modules: Mapping[int, Origin]) -> Origin:
+def origin_in(frames: Iterable[tuple[FrameType, int]], modules: Mapping[int, CallOrigin]) -> CallOrigin:
     """From a stack, innermost frame first. `modules` has each module by its id, and the whole model first."""
     line, module = None, None
     for frame, number in frames:
         code = frame.f_code
-        if line is None and not is_library_file(code.co_filename):
+        if line is None and is_users(frame):
             line = Line(code.co_filename, number, code.co_name)
         if module is None and code.co_varnames[:1] == ("self",):
             module = modules.get(id(frame.f_locals.get("self")))

@@ -24,6 +24,14 @@ class Unavailable:
             "the tensors that you need."
         )
 
+    def _refuse_use(self, *_: object) -> NoReturn:
+        raise TypeError(
+            f"The module returned a {self.kind}, which cannot pass to JAX. Use it in a method of the module, and have "
+            "that return the tensors that you need."
+        )
+
+    __call__ = __iter__ = __enter__ = __exit__ = _refuse_use
+
 
 Absent = tuple[tuple[str, Unavailable | None], ...]
 

@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 from ipujax._adapters.aten.rules import UnsupportedArguments, apply_rule
 from ipujax._adapters.protocol import NextKey
 from ipujax._adapters.pytorch.modules import jax_type
-from ipujax._adapters.pytorch.origins import Origin
+from ipujax._adapters.pytorch.origins import CallOrigin
 from ipujax._compiler import marks
 
 
@@ -32,7 +32,7 @@ class Value:
         return jax.ShapeDtypeStruct(self.shape, jax_type(self.dtype))
 
 
-class Step(NamedTuple):
+class TensorStep(NamedTuple):
     """An ATen operation or a JAX function, with `Value`s for its tensors.
 
     Attributes:
@@ -44,7 +44,7 @@ class Step(NamedTuple):
     args: tuple[object, ...]
     kwargs: Mapping[str, object]
     results: Value | tuple[Value | None, ...]
-    origin: Origin
+    origin: CallOrigin
     stage: int | None = None
     written: tuple[int | str, ...] = ()
 
@@ -67,7 +67,7 @@ def replace_values(nest: object, function: Callable[[Value], object]) -> tuple:
     return map_aggregate(nest, lambda leaf: function(leaf) if isinstance(leaf, Value) else leaf)
 
 
-def needed_steps(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:
+def needed_steps(steps: Sequence[TensorStep], outputs: Iterable[Value]) -> list[TensorStep]:
     wanted, kept = set(outputs), []
     for step in reversed(steps):
         if not wanted.isdisjoint(values_in(step.results)):
@@ -77,7 +77,7 @@ def needed_steps(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:
 
 
 @dataclass(frozen=True)
-class Program:
+class ModuleProgram:
     """One call of a module, for one mode and one set of shapes. It has none of the module's values.
 
     Attributes:
@@ -89,7 +89,7 @@ class Program:
     arguments: list[Value]
     tensors: dict[Value, str]
     constants: dict[Value, np.ndarray]
-    steps: list[Step]
+    steps: list[TensorStep]
     outputs: list[Value]
     buffers: dict[str, Value]
 
@@ -122,7 +122,7 @@ def _keys_from(next_key: NextKey) -> NextKey:
     return key
 
 
-def _run_step(step: Step, arrays: dict[Value, jax.Array], next_key: NextKey) -> None:
+def _run_step(step: TensorStep, arrays: dict[Value, jax.Array], next_key: NextKey) -> None:
     def for_jax(argument: object) -> object:
         if isinstance(argument, Value):
             return arrays[argument]

@@ -4,11 +4,14 @@ import gc
 import inspect
 import pickle
 import random
+import re
 import sys
 import traceback
+from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from itertools import count
-from types import FrameType, FunctionType
+from itertools import chain, count
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -16,7 +19,7 @@ import sympy.core.random
 import torch
 from torch.fx.node import map_aggregate
 
-from ipujax._adapters.pytorch.origins import Line, Origin, is_library_file, origin_in
+from ipujax._adapters.pytorch.origins import CallOrigin, Line, is_library_file, is_users, origin_in
 from ipujax._adapters.pytorch.watching import DRAW_IN_TORCH, HOST_DRAW, TorchCall
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -43,12 +46,12 @@ class PythonState:
     """
 
     def __init__(
-        self, model: torch.nn.Module, origins: Mapping[int, Origin], repeat: Callable[[], list[TorchCall]]
+        self, model: torch.nn.Module, origins: Mapping[int, CallOrigin], repeat: Callable[[], list[TorchCall]]
     ) -> None:
         self._model, self._origins, self._repeat = model, origins, repeat
         # The collector lists nothing that gc.freeze has set aside, so the classes' own globals are searched too.
         scopes = {type(layer).__module__: _forward_of(layer).__globals__ for layer in model.modules()}
-        objects = [*gc.get_objects(), *(value for scope in scopes.values() for value in scope.values())]
+        objects = chain(gc.get_objects(), [value for scope in scopes.values() for value in scope.values()])
         for_shapes = set(map(id, vars(sympy.core.random).values()))  # the export's own algebra draws from these
         self._generators = [each for each in objects if type(each) in _GENERATORS and id(each) not in for_shapes]
         self._draws, self._attributes = self._generator_states(), _attributes_of(model)
@@ -80,7 +83,7 @@ class PythonState:
         for first, second in zip(calls, again, strict=False):
             if _summary(first) != _summary(second) or (first is calls[-1]) != (second is again[-1]):
                 raise self._carried(changed[0], first.origin.line)
-        return {(self._origins[id(layer)].path, path.partition("[")[0]) for layer, path in changed}
+        return {(self._origins[id(layer)].path, re.split(r"[.[]", path)[0]) for layer, path in changed}
 
     def _carried(self, attribute: Attribute, line: Line | None) -> ValueError:
         origin = self._origins[id(attribute.layer)]._replace(line=line)
@@ -95,22 +98,22 @@ class PythonState:
     def _generator_states(self) -> bytes:
         return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), self._generators))
 
-    def _lines_that_change(self, snapshot: Callable[[], object]) -> dict[int, Origin]:
+    def _lines_that_change(self, snapshot: Callable[[], object]) -> dict[int, CallOrigin]:
         """The user's lines that change the snapshot in a repeat, by their turn. Time in a library does not count."""
-        found: dict[int, Origin] = {}
+        found: dict[int, CallOrigin] = {}
         turns = count()
-        running: tuple[int, Origin, object] | None = None
+        running: tuple[int, CallOrigin, object] | None = None
 
         def trace(frame: FrameType, event: str, _: object) -> Callable | None:
             nonlocal running
-            if not (_is_users(frame) or (frame.f_back and _is_users(frame.f_back))):
+            if not (is_users(frame) or (frame.f_back and is_users(frame.f_back))):
                 return None
             if frame.f_code.co_filename == random.__file__ or frame.f_code.co_name == "__setattr__":
                 return None  # these count as part of the line that called them
             if running and snapshot() != running[2]:
                 found[running[0]] = running[1]
             running, user = None, frame.f_back if event == "return" else frame
-            if event != "call" and user and _is_users(user):
+            if event != "call" and user and is_users(user):
                 running = next(turns), origin_in(traceback.walk_stack(user), self._origins), snapshot()
             return trace
 
@@ -125,38 +128,57 @@ class PythonState:
         return found
 
 
-def _is_users(frame: FrameType) -> bool:
-    return not is_library_file(frame.f_code.co_filename)
-
-
 def _forward_of(layer: torch.nn.Module) -> FunctionType:
     forward = inspect.unwrap(type(layer).forward)
     return forward if isinstance(forward, FunctionType) else cast(FunctionType, torch.nn.Module.forward)
 
 
 def _attributes_of(model: torch.nn.Module) -> dict[Attribute, object]:
-    """They include what a module's hooks and its `forward` name from outside."""
+    """Also those of its classes and of the user's objects in it, and what hooks and `forward` name from outside."""
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    functions: set[FunctionType] = set()
+    seen: set[int] = set()
 
     def within(path: str, value: object, depth: int) -> Iterator[tuple[str, object]]:
         if isinstance(value, _PLAIN) or (isinstance(value, torch.Tensor) and id(value) not in registered):
             yield path, value
-        elif isinstance(value, dict | list | tuple) and depth < _DEEPEST:
+        elif isinstance(value, np.ndarray | np.generic):
+            yield path, hash(value.tobytes())
+        elif isinstance(value, dict | list | tuple | deque) and depth < _DEEPEST:
             for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
                 yield from within(f"{path}[{key!r}]", inner, depth + 1)
-        elif isinstance(value, FunctionType) and value not in functions:
-            functions.add(value)
+        elif isinstance(value, FunctionType) and id(value) not in seen:
+            seen.add(id(value))
             for name, inner in _named_by(value).items():
                 yield from within(name, inner, depth + 1)
+        elif _is_helper(value) and depth < _DEEPEST and id(value) not in seen:
+            seen.add(id(value))
+            for name, inner in _held_by(value).items():
+                yield from within(f"{path}.{name}", inner, depth + 1)
 
     return {
         Attribute(layer, path): value
         for layer in model.modules()
-        for name, held in (vars(layer) | {"forward()": _forward_of(layer)}).items()
+        for name, held in (_held_by(layer) | {"forward()": _forward_of(layer)}).items()
         if name not in _SEEN_ELSEWHERE
         for path, value in within(name, held, 0)
     }
+
+
+def _is_helper(value: object) -> bool:
+    """An object of the user's, such as a configuration or a schedule."""
+    is_own = isinstance(value, SimpleNamespace | Namespace) or _is_users_class(type(value))
+    return is_own and hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module | type)
+
+
+def _is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return not is_library_file(file) if file else kind.__module__ == "__main__"
+
+
+def _held_by(value: object) -> dict[str, object]:
+    classes = filter(_is_users_class, reversed(type(value).__mro__))
+    shared = {name: held for kind in classes for name, held in vars(kind).items() if not name.startswith("__")}
+    return {name: held for name, held in shared.items() if not callable(held)} | vars(value)
 
 
 def _named_by(function: FunctionType) -> dict[str, object]:

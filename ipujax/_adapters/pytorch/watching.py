@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch.fx.traceback import annotate
 from torch.overrides import TorchFunctionMode
 
-from ipujax._adapters.pytorch.origins import Origin, is_library_file, origin_in
+from ipujax._adapters.pytorch.origins import CallOrigin, is_users, origin_in
 from ipujax._compiler.marks import STAGE_SCOPE
 
 Tensor = torch.Tensor
@@ -30,6 +30,7 @@ DRAW_IN_TORCH = (
 )
 
 _KEY = "ipujax"
+_SEEKS_SHORTCUT = "_detect_is_causal_mask"  # if nn.Transformer is told no, it applies the mask like any other
 _SET_REQUIRES_GRAD = (Tensor.requires_grad.__set__, Tensor.requires_grad_)  # type: ignore[attr-defined]
 _USE_DATA = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
 _ASK_FOR_SHAPES = (
@@ -46,6 +47,7 @@ _ONLY_FOR_GRADIENTS = {
     Tensor.register_post_accumulate_grad_hook: ("registers a gradient hook, which would never run", NO_HOOKS),
 }
 _REFUSED = {
+    torch.nn.functional.ctc_loss: ("uses ctc_loss, which cannot be exported", "Use optax.ctc_loss in loss_fn."),
     **dict.fromkeys(
         [torch.autograd.grad, torch.autograd.backward, Tensor.backward],
         ("takes a gradient in its forward pass", "Take it in loss_fn, with jax.grad around the call of the model."),
@@ -65,7 +67,7 @@ class Circumstances(NamedTuple):
         via_data: Whether it takes the `.data` of a tensor that has a gradient.
     """
 
-    origin: Origin
+    origin: CallOrigin
     stage: int | None = None
     has_gradient: bool = True
     via_data: bool = False
@@ -81,10 +83,10 @@ class TorchCall(NamedTuple):
     function: Callable[..., object]
     args: Sequence[object]
     kwargs: Mapping[str, object]
-    origin: Origin
+    origin: CallOrigin
 
 
-class Watcher(TorchFunctionMode):
+class CallWatcher(TorchFunctionMode):
     """Notes each operation's `Circumstances` on its nodes, and refuses what an exported graph would get wrong.
 
     Args:
@@ -93,7 +95,9 @@ class Watcher(TorchFunctionMode):
         counts: False for a repeat of the call, whose nodes are passed over.
     """
 
-    def __init__(self, modules: Mapping[int, Origin], originals: Collection[int], training: bool, counts: bool) -> None:
+    def __init__(
+        self, modules: Mapping[int, CallOrigin], originals: Collection[int], training: bool, counts: bool
+    ) -> None:
         super().__init__()
         self.calls: list[TorchCall] = []
         self._modules, self._originals, self._training, self._counts = modules, originals, training, counts
@@ -124,6 +128,10 @@ class Watcher(TorchFunctionMode):
         self.calls.append(call := TorchCall(function, args, kwargs, origin))
         self._check(call)
         self._check_callers([frame for frame, _ in frames])
+        if function is torch._is_all_true:  # only torch.distributions asks, to check its arguments
+            return True
+        if function is Tensor.__bool__ and any(frame.f_code.co_name == _SEEKS_SHORTCUT for frame, _ in frames):
+            return False
         if function is Tensor.__bool__ and args[0] in self._draws:
             return self._decide(args[0], origin)
         if function in _SET_REQUIRES_GRAD:
@@ -177,9 +185,9 @@ class Watcher(TorchFunctionMode):
     def _check_callers(self, frames: list[FrameType]) -> None:
         for depth, frame in enumerate(frames):
             code = frame.f_code
-            if code is Watcher.run.__code__:
+            if code is CallWatcher.run.__code__:
                 return
-            if not is_library_file(code.co_filename) and not _GENERATORS.isdisjoint(code.co_names):
+            if is_users(frame) and not _GENERATORS.isdisjoint(code.co_names):
                 raise self._origin_of(frames[depth:]).refusal(HOST_DRAW, DRAW_IN_TORCH)
             if self._training and code is _FUNCTION_APPLY:
                 self._check_function(frame.f_locals["cls"], frame.f_locals["args"], frames[depth:])
@@ -206,7 +214,7 @@ class Watcher(TorchFunctionMode):
         what = f"uses the autograd.Function {function.__name__}, whose backward would never run"
         raise self._origin_of(frames).refusal(what, way_out)
 
-    def _origin_of(self, frames: list[FrameType]) -> Origin:
+    def _origin_of(self, frames: list[FrameType]) -> CallOrigin:
         return origin_in(((frame, frame.f_lineno) for frame in frames), self._modules)
 
     def _follow_draws(self, call: TorchCall, result: object) -> None:
@@ -218,7 +226,7 @@ class Watcher(TorchFunctionMode):
             is_zero = isinstance(rate := call.args[1], int | float) and rate == 0
             self._draws[result] = _AGAINST_ZERO[name] if is_zero else None
 
-    def _decide(self, condition: object, origin: Origin) -> bool:
+    def _decide(self, condition: object, origin: CallOrigin) -> bool:
         if (outcome := self._draws[condition]) is None:
             raise origin.refusal(
                 "branches on a random number, as LayerDrop does, but every update runs the same operations",

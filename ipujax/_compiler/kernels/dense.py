@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from ipujax._compiler.kernels.library import Kernels
-from ipujax._compiler.rewrites.gradients import as_matrices, contracts_rows
 from ipujax._compiler.tracing.equations import shape_of
+from ipujax._compiler.tracing.row_products import as_matrices, contracts_rows
 
 
 def fits_dense_kernel(equation: JaxprEqn, total: jax.ShapeDtypeStruct) -> bool:

@@ -8,7 +8,7 @@ from ipujax._compiler.kernels.library import Kernels, load_kernels
 from ipujax._compiler.kernels.lstm import fits_lstm_kernel, run_lstm_kernel
 from ipujax._compiler.rewrites.blocks import multiply_in_blocks, transposes_much
 from ipujax._compiler.rewrites.convolution import convolve
-from ipujax._compiler.rewrites.gradients import is_quicker_transposed, multiply_transposed
+from ipujax._compiler.rewrites.dense_gradients import is_quicker_transposed, multiply_transposed
 from ipujax._compiler.rewrites.partials import PARTIAL_SUM_SCOPE
 from ipujax._compiler.tracing.equations import Rule
 from ipujax._compiler.tracing.walk import replacing

@@ -1,4 +1,4 @@
-"""Finds the matmuls that make dense layers' weight gradients, and puts them in quick forms for a CPU."""
+"""Puts the matmuls that make dense layers' weight gradients in quick forms for a CPU."""
 
 from math import prod
 
@@ -6,22 +6,8 @@ import jax
 from jax.extend.core import JaxprEqn, primitives
 
 from ipujax._compiler.tracing.equations import Atom, FlatJaxpr, at_any_depth, shape_of
+from ipujax._compiler.tracing.row_products import as_matrices, contracts_rows, row_axes, sides_of
 from ipujax._compiler.tracing.walk import Replacement, replace_operations
-
-_LEAST_SIDE = 128  # below it, transposing an operand is too large a share of the work
-
-
-def contracts_rows(equation: JaxprEqn) -> bool:
-    """Whether it is a wide `x.T @ y`, over any leading axes."""
-    if equation.primitive is not primitives.dot_general_p:
-        return False
-    contracted, batched = equation.params["dimension_numbers"]
-    rows = tuple(range(len(contracted[0])))
-    return bool(rows) and contracted == (rows, rows) and not batched[0] and min(_sides(equation)) >= _LEAST_SIDE
-
-
-def as_matrices(equation: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
-    return [x.reshape(x.size // side, side) for x, side in zip(operands, _sides(equation), strict=True)]
 
 
 def orient_gradients(flat: FlatJaxpr) -> FlatJaxpr:
@@ -38,7 +24,7 @@ def orient_gradients(flat: FlatJaxpr) -> FlatJaxpr:
             if equation.primitive is primitives.transpose_p:
                 return swapped[equation.invars[0]]
             swapped[equation.outvars[0]] = product = _multiply(equation, operands[1], operands[0])
-            return product.transpose(_swap(operands[1].ndim - _row_axes(equation), product.ndim))
+            return product.transpose(_swap(operands[1].ndim - row_axes(equation), product.ndim))
 
         return replacement
 
@@ -49,7 +35,7 @@ def is_quicker_transposed(equation: JaxprEqn) -> bool:
     """jaxlib 0.10 sends `x.T @ y` to a slower library. Transposing x costs less, if x is no larger than the result."""
     if jax.__version_info__ >= (0, 11) or not contracts_rows(equation):
         return False
-    return shape_of(equation.invars[0]).size <= prod(_sides(equation))
+    return shape_of(equation.invars[0]).size <= prod(sides_of(equation))
 
 
 def multiply_transposed(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array:
@@ -60,14 +46,6 @@ def multiply_transposed(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Ar
     return product.reshape(shape_of(equation.outvars[0]).shape)
 
 
-def _row_axes(product: JaxprEqn) -> int:
-    return len(product.params["dimension_numbers"][0][0])
-
-
-def _sides(product: JaxprEqn) -> list[int]:
-    return [prod(shape_of(atom).shape[_row_axes(product) :]) for atom in product.invars]
-
-
 def _swap(first: int, axes: int) -> tuple[int, ...]:
     """The permutation that moves so many first axes to the end."""
     return (*range(first, axes), *range(first))
@@ -76,7 +54,7 @@ def _swap(first: int, axes: int) -> tuple[int, ...]:
 def _swaps_sides(equation: JaxprEqn, products: dict[Atom, JaxprEqn]) -> bool:
     if equation.primitive is not primitives.transpose_p or (product := products.get(equation.invars[0])) is None:
         return False
-    left_axes = shape_of(product.invars[0]).ndim - _row_axes(product)
+    left_axes = shape_of(product.invars[0]).ndim - row_axes(product)
     return tuple(equation.params["permutation"]) == _swap(left_axes, shape_of(equation.outvars[0]).ndim)
 
 
