@@ -144,7 +144,6 @@ REFUSED = [
     (counted_outside, r"keeps STEPS\[0\] from one call"),
     (carried, "keeps state from one call"),
     (first_call_differs, "keeps calls from one call"),
-    (lambda self, h: h.sin() * self.schedule(), r"keeps schedule\.rate from one call"),
     (counted_in_settings, r"keeps settings\.step from one call"),
     (counted_in_class, "keeps all_calls from one call"),
     (cooled, "keeps temperature from one call"),
@@ -218,6 +217,8 @@ def test_a_thread_that_draws_meanwhile_is_not_blamed_on_the_module():
     thread.start()
     try:
         check(holding(lambda self, h: h.sin()), mean_square, X, updates=1)
+        with pytest.raises(ValueError, match="outside PyTorch"):
+            Trainer(holding(lambda self, h: h * np.random.rand()), mean_square, SGD).step(X)
     finally:
         done.set()
         thread.join()
@@ -295,6 +296,7 @@ def noting(self, h):
         (stepping(lambda model, x: model[:1](x)), "slice of a Sequential"),
         (stepping(lambda model, x: model(x)[0] + model[1][0].state, holding(noting)), "have forward return"),
         (stepping(lambda model, x: model(x)[0] + model.extra_repr(), holding(noting)), r"sets 1\.0\.state.*one method"),
+        (stepping(mean_square, holding(lambda self, h: h * self.schedule())), r"keeps schedule\.rate from one call"),
         (stepping(lambda model, x: [*model(x)[1]], holding(noting)), "returned a Event"),
         (stepping(lambda model, x: torch.no_grad()(model.forward)(x)), r"no_grad.*stop_gradient"),
         (stepping(mean_square, nn.BatchNorm1d(3, momentum=None)), r"torch_loop\.py:\d+.*Give it a momentum"),

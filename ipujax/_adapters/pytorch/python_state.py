@@ -2,10 +2,12 @@
 
 import gc
 import inspect
+import linecache
 import pickle
 import random
 import re
 import sys
+import time
 import traceback
 from argparse import Namespace
 from collections import deque
@@ -26,7 +28,7 @@ _PLAIN = (bool, int, float, str, type(None))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SEEN_ELSEWHERE = ("_modules", "_flat_weights", "_flat_weight_refs")  # the last two are an RNN's list of its weights
 _DEEPEST = 4
-_NO_SWITCHES = 10.0  # seconds
+_NO_SWITCHES, _WATCHED = 10.0, 0.5  # seconds
 
 
 class Attribute(NamedTuple):
@@ -64,8 +66,16 @@ class PythonState:
         """Another thread may have drawn, such as one that loads data. Only the model draws at the same point twice."""
         if self.has_drawn:
             first, second = (self._lines_that_change(self._generator_states) for _ in range(2))
-            if both := first.keys() & second.keys():
-                raise first[min(both)].refusal(HOST_DRAW, DRAW_IN_TORCH)
+            suspects = [first[turn] for turn in sorted(first.keys() & second.keys())]
+            if suspects and self._draw_unaided():  # so often, perhaps, that it hit one point twice
+                suspects = [origin for origin in suspects if origin.line and _names_a_draw(origin.line)]
+            if suspects:
+                raise suspects[0].refusal(HOST_DRAW, DRAW_IN_TORCH)
+
+    def _draw_unaided(self) -> bool:
+        before = self._generator_states()
+        time.sleep(_WATCHED)
+        return self._generator_states() != before
 
     def refuse_carried_attributes(self, calls: list[TorchCall]) -> set[tuple[str, str]]:
         """A call may set attributes, if the next would do just the same. It gives the module and the name of each."""
@@ -126,6 +136,11 @@ class PythonState:
             sys.settrace(tracer)
             sys.setswitchinterval(interval)
         return found
+
+
+def _names_a_draw(line: Line) -> bool:
+    words = re.findall(r"\b[a-z]\w*", linecache.getline(line.file, line.number))
+    return any(hasattr(kind, word) for kind in _GENERATORS for word in words)
 
 
 def _forward_of(layer: torch.nn.Module) -> FunctionType:

@@ -42,7 +42,7 @@ class LiveModule:
 
     def read(self, path: str) -> jax.Array:
         if self.training and not torch.is_grad_enabled():
-            raise TypeError(
+            raise ValueError(
                 "loss_fn uses the module under torch.no_grad, which JAX does not follow. Pass the result through "
                 "jax.lax.stop_gradient instead, or use no_grad inside the module's forward."
             )
