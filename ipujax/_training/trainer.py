@@ -184,6 +184,15 @@ class Trainer:
         self._runner.computation.require_optimizer()
         return unbox_keys(self._copies(self._store.positions.optimizer))
 
+    def higher_is_better(self, name: str) -> bool:
+        """Whether the model says so of its own metric of that name in the logs, as Keras does of accuracy and AUC.
+
+        Example:
+            >>> trainer.higher_is_better("val_loss")
+            False
+        """
+        return self._adapter.rises(name)
+
     def _built(self, ema: bool) -> object:
         model = self._adapter.build(self._copies(self._model_positions(ema)))
         self._adapter.give_optimizer_state(model, lambda: self.optimizer_state)

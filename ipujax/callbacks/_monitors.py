@@ -53,7 +53,7 @@ class _Monitor(Callback):
                 "Monitor one of those, or pass validation= to fit."
             )
         self._waited += 1
-        sign = -1 if self._model_may_say and trainer._adapter.rises(self._monitor) else self._sign
+        sign = -1 if self._model_may_say and trainer.higher_is_better(self._monitor) else self._sign
         if (score := sign * np.asarray(logs[self._monitor]).item()) < self._best - self._min_delta:
             self._best, self._waited = float(score), 0
         return not self._waited
