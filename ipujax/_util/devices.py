@@ -6,7 +6,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -101,11 +101,13 @@ def release_freed_memory() -> None:
 @contextmanager
 def pausing_collection() -> Iterator[None]:
     """Tracing makes millions of objects that stay, and Python's collector would look through them again and again."""
-    with ExitStack() as stack:
-        if gc.isenabled():
-            stack.callback(gc.enable)
-            gc.disable()
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
         yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def share_of_maps_in_use() -> float:

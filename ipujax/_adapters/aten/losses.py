@@ -7,7 +7,7 @@ from jax import Array, lax
 from ipujax._adapters.aten.activations import log_probability_terms
 from ipujax._adapters.aten.calls import Call, Rule
 from ipujax._adapters.aten.indexing import take
-from ipujax._adapters.aten.operands import along, cast, is_inexact, nan_unless, widen, with_gradient_of
+from ipujax._adapters.aten.operands import along, cast, is_inexact, nan_unless, wide, widen, with_gradient_of
 
 NONE, MEAN, SUM = range(3)
 
@@ -41,18 +41,18 @@ def _class_loss(
     ignore_index: int,
     smoothing: float,
 ) -> Array:
-    """The log-probabilities are `scores - offsets`. Only smoothing makes them all, as a vocabulary's are large."""
-    logs = scores - offsets
-    axis = _class_axis(logs)
-    classes = logs.shape[axis]
-    target = target.astype(int).reshape(logs.shape[:axis] + logs.shape[axis + 1 :])
+    """An example's log-probabilities are its scores less its offset. They are large, so only smoothing makes them."""
+    axis = _class_axis(scores)
+    classes = scores.shape[axis]
+    target = target.astype(int).reshape(scores.shape[:axis] + scores.shape[axis + 1 :])
     counted = target != cast(ignore_index, target.dtype)
     target = jnp.where(counted, target, 0)
-    losses, counts = offsets.reshape(target.shape) - _of_target(scores, target), cast(counted, logs.dtype)
+    losses, counts = offsets.reshape(target.shape) - _of_target(scores, target), cast(counted, scores.dtype)
     if weight is not None:
         shares = take(widen(weight), target, 0)
         losses, counts = losses * shares, counts * shares
     if smoothing:
+        logs = scores - offsets
         weighted = logs if weight is None else logs * along(widen(weight), axis, logs.ndim)
         losses = (1 - smoothing) * losses - smoothing / classes * jnp.sum(weighted, axis)
     losses = nan_unless((target >= 0) & (target < classes), losses)
@@ -62,7 +62,7 @@ def _class_loss(
 def nll_loss(
     call: Call, self: Array, target: Array, weight: Array | None = None, reduction: int = MEAN, ignore_index: int = -100
 ) -> Array:
-    offsets = jnp.zeros_like(jnp.sum(widen(self), _class_axis(self), keepdims=True))
+    offsets = jnp.zeros(target.shape, wide(self.dtype))
     return _class_loss(widen(self), offsets, target, weight, reduction, ignore_index, 0.0)
 
 

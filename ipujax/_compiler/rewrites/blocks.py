@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, primitives
 
-from ipujax._compiler.tracing.equations import bytes_of, shape_of
+from ipujax._compiler.tracing.equations import bind, bytes_of, shape_of
 
 _MUCH_BYTES = 32 * 2**20  # the system maps anything larger anew, page by page, for every call
 _BLOCK_BYTES = 4 * 2**20
@@ -20,12 +20,11 @@ def transposes_much(equation: JaxprEqn) -> bool:
 
 def multiply_in_blocks(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array:
     (x, weight), result = operands, shape_of(equation.outvars[0])
-    options = {name: equation.params[name] for name in ("dimension_numbers", "precision", "preferred_element_type")}
     rows = min(len(weight), max(256, _BLOCK_BYTES * len(weight) // weight.nbytes))
 
     def multiply_block(index: jax.Array, product: jax.Array) -> jax.Array:
         # The last block overlaps the one before, since both slices are moved back until they fit.
-        block = jax.lax.dot_general(x, jax.lax.dynamic_slice_in_dim(weight, index * rows, rows), **options)
+        [block] = bind(equation, [x, jax.lax.dynamic_slice_in_dim(weight, index * rows, rows)], out_sharding=None)
         return jax.lax.dynamic_update_slice_in_dim(product, block, index * rows, -1)
 
     return jax.lax.fori_loop(0, -(-len(weight) // rows), multiply_block, jnp.zeros(result.shape, result.dtype))

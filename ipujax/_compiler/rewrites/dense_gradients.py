@@ -5,7 +5,7 @@ from math import prod
 import jax
 from jax.extend.core import JaxprEqn, primitives
 
-from ipujax._compiler.tracing.equations import Atom, FlatJaxpr, at_any_depth, shape_of
+from ipujax._compiler.tracing.equations import Atom, FlatJaxpr, at_any_depth, bind, shape_of
 from ipujax._compiler.tracing.row_products import as_matrices, contracts_rows, row_axes, sides_of
 from ipujax._compiler.tracing.walk import Replacement, replace_operations
 
@@ -23,7 +23,8 @@ def orient_gradients(flat: FlatJaxpr) -> FlatJaxpr:
         def replacement(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array:
             if equation.primitive is primitives.transpose_p:
                 return swapped[equation.invars[0]]
-            swapped[equation.outvars[0]] = product = _multiply(equation, operands[1], operands[0])
+            [product] = bind(equation, operands[::-1], out_sharding=None)
+            swapped[equation.outvars[0]] = product
             return product.transpose(_swap(operands[1].ndim - row_axes(equation), product.ndim))
 
         return replacement
@@ -56,8 +57,3 @@ def _swaps_sides(equation: JaxprEqn, products: dict[Atom, JaxprEqn]) -> bool:
         return False
     left_axes = shape_of(product.invars[0]).ndim - row_axes(product)
     return tuple(equation.params["permutation"]) == _swap(left_axes, shape_of(equation.outvars[0]).ndim)
-
-
-def _multiply(like: JaxprEqn, left: jax.Array, right: jax.Array) -> jax.Array:
-    options = {name: like.params[name] for name in ("dimension_numbers", "precision", "preferred_element_type")}
-    return jax.lax.dot_general(left, right, **options)
