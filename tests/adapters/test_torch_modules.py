@@ -10,12 +10,13 @@ import weakref
 import numpy as np
 import pytest
 from flax import nnx
+from zoo import STOCK_COMPILER, run_python
 
 import ipujax
 from ipujax import Layout, Precision, Trainer
 
 torch = pytest.importorskip("torch")
-from safetensors.torch import load_file  # noqa: E402
+from safetensors.torch import load_file, save_file  # noqa: E402
 from torch_loop import SGD, TorchLoop, assert_same_module, check, mean_square, normal, twin  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -413,6 +414,26 @@ def test_a_meta_module_is_planned_and_then_loaded():
     trainer.load(module.state_dict())
     trainer.step(X), TorchLoop(module, mean_square).step(X)
     assert_same_module(trainer.model, module)
+
+
+LOADING = """
+import sys, torch, ipujax
+from benchmarks.state_memory import peak_mib
+
+ipujax.configure(ipus=2)
+with torch.device("meta"):
+    module = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(32)))
+trainer = ipujax.Trainer(module, layout=ipujax.Layout(split=2, executor="mpmd"))
+before = peak_mib()
+trainer.load(sys.argv[1])
+print(peak_mib() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
+def test_loading_a_meta_module_makes_no_second_copy_of_its_weights(tmp_path):
+    save_file({f"{index}.weight": torch.ones(2048, 2048) for index in range(32)}, tmp_path / "model.safetensors")
+    assert 512 <= float(run_python("-c", LOADING, tmp_path / "model.safetensors", env=STOCK_COMPILER)) < 1.25 * 512
 
 
 def test_the_trainer_neither_keeps_nor_changes_the_module():
