@@ -144,6 +144,27 @@ def test_a_task_that_is_seen_to_end_with_the_one_before_is_kept():
     assert kept == [("forward", 0, 3), ("backward", 3, 3)]
 
 
+@pytest.mark.parametrize(
+    ("input_seen", "message_seen", "expected"),
+    [
+        (2, 4, [("transfer", 2, 4), ("forward", 4, 6)]),
+        (2, 7, [("host", 2, 3), ("forward", 3, 6)]),
+        (7, 7, [("forward", 6, 6)]),
+    ],
+)
+def test_what_is_noticed_late_is_not_put_down_to_a_transfer(input_seen, message_seen, expected):
+    schedule = make_schedule("gpipe", (0, 1), 1)
+    first, second = (order[0] for order in schedule.orders)
+    laps = [
+        Lap(0, Job((first.phase,), 0), unblocked=0, handed=0, finished=input_seen),
+        Lap(1, second, unblocked=0, handed=1, finished=message_seen),
+        Lap(1, Job((second.phase,), 0), unblocked=0, handed=3, finished=6),
+    ]
+    bars = observed_bars(TimedUpdate(7, laps), schedule, dict.fromkeys(schedule.phases, 1))
+    kept = Measured(bars, 7, (0, 1), "").bars
+    assert [(bar.activity, bar.start, bar.end) for bar in kept if bar.device == 1] == expected
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_profiling_changes_no_weight_count_or_random_state(executor):
@@ -190,8 +211,13 @@ def test_the_chrome_trace_has_every_task_once_and_in_order(executor, tmp_path):
 def test_any_layout_is_profiled_printed_and_drawn(layout, tmp_path):
     trainer = Trainer(Scanned(3, dropout=0.1), mse, optax.adam(0.1), micro_batches=2, layout=layout)
     profile = trainer.profile(pairs(4))
-    assert len(profile.stage_seconds) == len(trainer.plan(pairs(4)).stages)
-    assert min(profile.stage_seconds) > 0
+    stages = range(len(trainer.plan(pairs(4)).stages))
+    assert len(profile.stage_seconds) == len(stages)
+    names = {event["name"] for event in events_of(profile, tmp_path)}
+    assert names >= {f"stage {index} {name}" for index in stages for name in ("forward", "backward")}
+    # A task that is watched as it runs may be seen to end before its input, unless it is the first.
+    is_alone = "measured alone" in " ".join(str(profile).split())
+    assert min(profile.stage_seconds if is_alone else profile.stage_seconds[:1]) > 0
     assert " ".join(str(profile).split()).endswith(profile.finding)
     assert "<img" in profile._repr_html_()
     profile.save(tmp_path / "profile.svg")

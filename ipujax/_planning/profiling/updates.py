@@ -69,7 +69,8 @@ def observed_bars(timed: TimedUpdate, schedule: Schedule, predicted: Costs) -> l
             steps.append((None, max((ends[need] for need in prerequisites(first, schedule.stages)), default=0)))
             if message := messages.get(first):
                 steps += [(None, message.unblocked), (Activity.HOST, message.handed)]
-                steps.append((Activity.TRANSFER, message.finished))
+                if message.finished < finished:  # otherwise it was noticed late, and tells nothing
+                    steps.append((Activity.TRANSFER, message.finished))
         now, end = free[device], max(finished, free[device])
         for activity, until in [*steps, (None, unblocked), (Activity.HOST, handed)]:
             start, now = now, min(max(now, until), end)
