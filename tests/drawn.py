@@ -1,5 +1,6 @@
 """Seeded random models under random layouts, and their comparison with the plain loop."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -122,17 +123,21 @@ def draw(seed, devices=8):
     """The arguments of a `Trainer` whose layout needs at most so many devices, and three batches."""
     random = np.random.default_rng(seed)
     replicas, stages = min(int(random.choice([1, 1, 2, 3])), devices), int(random.integers(1, 6))
-    # There are nine, so that each meets both executors. Only BatchNorm needs the forward tasks in order.
+    # Only BatchNorm needs the forward tasks in order.
     schedules = [*SCHEDULES, *(random_schedule(seed, splits, replicas == 1) for splits in (False, True))]
     layout = Layout(
         executor=EXECUTORS[seed % 2],
         replicas=replicas,
-        schedule=schedules[seed % len(schedules)],
+        schedule=schedules[(seed + seed // len(schedules)) % len(schedules)],  # each meets both executors
         device_mapping=draw_mapping(random, stages, devices // replicas),
         recompute=bool(random.integers(2)),
         shard_optimizer_state=bool(random.integers(2)),
         offload=["optimizer"] * int(random.integers(2)),
     )
+    later = np.random.default_rng([seed, 1])
+    if layout.executor == "mpmd":
+        streamed = tuple(name for name in ("weights", "stash") if later.random() < 0.4)
+        layout = replace(layout, shard_weights=later.random() < 0.5, offload=(*layout.offload, *streamed))
     count = replicas * int(random.integers(1, 7))
     reduction = str(random.choice(["running_mean", "mean", "sum"]))
     loss_fn = masked_loss if reduction != "sum" and random.integers(2) else mean_loss

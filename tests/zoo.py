@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from ipujax._training.batch import as_batch
 from ipujax.schedules import Task
 
 ROOT = Path(__file__).parent.parent
-SCHEDULES = ("grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble", "dualpipe_v")
+SCHEDULES = ("grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble", "dualpipe_v", "phased")
 EXECUTORS = ("spmd", "mpmd")
 SUBMODULES = ("optim", "nn", "models", "data", "callbacks", "schedules", "metrics")
 PUBLIC_MODULES = (ipujax, *(getattr(ipujax, name) for name in SUBMODULES))
@@ -129,6 +130,17 @@ def just_w(model, batch):
 
 def executor_of(trainer, batch):
     return trainer._runner.training_executor(as_batch(batch))
+
+
+def live_bytes(kind="device"):
+    """By device. Arrays that share a buffer count once."""
+    arrays = [array for array in jax.live_arrays() if array.sharding.memory_kind == kind]
+    shards = [shard for array in jax.block_until_ready(arrays) for shard in array.addressable_shards]
+    buffers = {(shard.device.id, shard.data.unsafe_buffer_pointer()): shard.data.nbytes for shard in shards}
+    held = Counter()
+    for (device, _), size in buffers.items():
+        held[device] += size
+    return np.array([held[device] for device in range(8)])
 
 
 def random_schedule(seed, splits=False, forwards_in_order=True):

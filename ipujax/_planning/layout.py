@@ -25,14 +25,17 @@ class Layout:
 
     Args:
         replicas: Copies of the pipeline, which take the micro-batches in turn.
-        schedule: "grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble" or "dualpipe_v". Or a
-            function `(mapping, micro_batches)` that gives each device's tasks in order: see `ipujax.schedules`.
+        schedule: "grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble", "dualpipe_v" or "phased".
+            Or a function `(mapping, micro_batches)` that gives each device's tasks in order: see `ipujax.schedules`.
         device_mapping: The device of each stage within a replica. By default stage s is on device s.
         recompute: Stashes only each stage's inputs, and runs its forward pass again for the backward.
         split: Places stages in spite of the model's marks: a number of stages to balance, or the weight
             paths, such as `("blocks/2", "head")`, at which the stages after the first begin.
         shard_optimizer_state: Splits optimizer state and EMA over the replicas too.
-        offload: Any of "optimizer" and "ema", to be kept in host memory between updates.
+        shard_weights: Splits the weights and their gradients over the replicas, and the optimizer state and EMA with
+            them. A stage's weights are whole only while its tasks need them. It needs "mpmd", which "auto" then takes.
+        offload: What is kept in host memory. "optimizer" and "ema" are there between updates. "weights", with their
+            gradients, and "stash" are there except around the tasks that use them. Those two need "mpmd" too.
         budget: Bytes per device, a size such as "80GB" or "512MiB", or "GC2", "GC200" or "Bow". A layout that needs
             more is refused. On an accelerator the default is the device's own memory.
         executor: Under "spmd" all devices run one program in lock-step, as IPUs do. Under "mpmd" each compiles and
@@ -54,6 +57,7 @@ class Layout:
     recompute: bool = False
     split: int | Sequence[str] | None = None
     shard_optimizer_state: bool = False
+    shard_weights: bool = False
     offload: Sequence[str] = ()
     budget: int | str | None = None
     executor: str = "auto"
@@ -65,11 +69,12 @@ class Layout:
         one_of("executor", self.executor, EXECUTORS)
         flag("recompute", self.recompute)
         flag("shard_optimizer_state", self.shard_optimizer_state)
+        flag("shard_weights", self.shard_weights)
         tidied = {
             "replicas": whole_number("replicas", self.replicas, maximum=MOST_DEVICES),
             "device_mapping": _tidy_mapping(self.device_mapping),
             "split": _tidy_split(self.split),
-            "offload": some_of("offload target", self.offload, ("optimizer", "ema")),
+            "offload": some_of("offload target", self.offload, ("optimizer", "ema", "weights", "stash")),
             "budget": tidy_budget(self.budget),
             "stage_mesh": _tidy_stage_mesh(self.stage_mesh),
             "devices": _tidy_devices(self.devices),
@@ -82,6 +87,11 @@ class Layout:
             raise ValueError(
                 "A stage mesh cannot run in lock-step, since one stage's collectives would wait for the devices of "
                 "all the others. Use executor='mpmd' or 'auto'."
+            )
+        if is_one_program(self.executor) and spread_of(self).streams:
+            raise ValueError(
+                "Sharded weights, and offloaded weights or stashes, cannot run in lock-step, whose one program holds "
+                "them all throughout an update. Use executor='mpmd' or 'auto'."
             )
 
     def timeline(
@@ -148,12 +158,14 @@ def per_replica(layout: Layout, micro_batches: int) -> int:
 
 def spread_of(layout: Layout) -> Spread:
     axes = tuple((name, size) for name, size in (layout.stage_mesh or {}).items() if size > 1)
-    return Spread(layout.replicas, layout.shard_optimizer_state, layout.offload, axes, layout.devices)
+    sharded = ("optimizer", "ema") if layout.shard_optimizer_state or layout.shard_weights else ()
+    return Spread(layout.replicas, sharded + ("weights",) * layout.shard_weights, layout.offload, axes, layout.devices)
 
 
 def executor_of(layout: Layout) -> str:
     """It is "auto" only if the model has a say."""
-    return executor_with(one_program=False) if spread_of(layout).stage_mesh else layout.executor
+    spread = spread_of(layout)
+    return executor_with(one_program=False) if spread.stage_mesh or spread.streams else layout.executor
 
 
 def devices_for(layout: Layout, stages: int) -> np.ndarray:

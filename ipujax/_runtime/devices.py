@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from ipujax._runtime.state.arrays import Placement, Shape
+from ipujax._runtime.state.arrays import HOST_MEMORY, Placement, Shape
 from ipujax._runtime.state.banded import members_of
 from ipujax._runtime.state.store import Storage
 from ipujax._util.arrays import MeshAxes
@@ -24,11 +24,12 @@ class Spread(NamedTuple):
     """The options of a `Layout` that say which devices an executor gets, and how it spreads the state over them.
 
     Attributes:
+        sharded, offload: The names of what is split over the replicas, and of what is kept in host memory.
         stage_mesh: The name and size of each axis that is longer than 1.
     """
 
     replicas: int = 1
-    shard_optimizer_state: bool = False
+    sharded: Sequence[str] = ()
     offload: Sequence[str] = ()
     stage_mesh: tuple[tuple[str, int], ...] = ()
     devices: Sequence[jax.Device] | None = None
@@ -36,6 +37,11 @@ class Spread(NamedTuple):
     @property
     def mesh_size(self) -> int:
         return prod(size for _, size in self.stage_mesh)
+
+    @property
+    def streams(self) -> bool:
+        """Whether arrays are fetched for a stage's tasks."""
+        return "weights" in (*self.sharded, *self.offload) or "stash" in self.offload
 
 
 def available_devices(spread: Spread, depth: int) -> Sequence[jax.Device]:
@@ -113,7 +119,7 @@ def placement_on(
             splits[axis] += (name,)
     stored = tuple(n * prod(mesh.shape[name] for name in names) for n, names in zip(part, splits, strict=True))
     spec = jax.P(*(names or None for names in splits))
-    sharding = NamedSharding(mesh, spec, memory_kind="pinned_host" if offloaded else None)
+    sharding = NamedSharding(mesh, spec, memory_kind=HOST_MEMORY if offloaded else None)
     return Placement(tuple(leaf.shape), jax.ShapeDtypeStruct(stored, leaf.dtype, sharding=sharding), offloaded)
 
 

@@ -39,7 +39,7 @@ def require_suitable(executor: str, outline: StateOutline) -> None:
         raise ValueError(
             "This optimizer searches along a line, so it runs the whole pipeline again from inside its own compiled "
             "loop. That cannot be done when each device has its own programs. Use executor='spmd' or 'auto', "
-            "and no stage mesh."
+            "and neither a stage mesh, nor sharded or offloaded weights, nor an offloaded stash."
         )
 
 

@@ -155,11 +155,14 @@ class MicroBatching:
         return jnp.broadcast_to(jnp.asarray(factor, float), self.replicas)
 
     def gradients(self, tallies: Residents) -> Arrays:
-        """Adds up the totals of all devices and replicas, in the order of `tallies`."""
+        """Adds up the totals of all devices and replicas, in the order of `tallies`.
+
+        Unless they are running means, the replicas' totals may have been added already, to a first axis of one.
+        """
         factors, sums = self.replica_factors(tallies), dict[int, jax.Array]()
         for (_, use, position), totals in tallies.items():
             if use is Tally.TOTAL:
-                each = totals * factors.astype(totals.dtype).reshape(-1, *[1] * (totals.ndim - 1))
+                each = totals * factors[: len(totals)].astype(totals.dtype).reshape(-1, *[1] * (totals.ndim - 1))
                 share = each.sum(0) if len(each) > 1 else each[0]  # XLA would keep even that sum
                 sums[position] = sums[position] + share if position in sums else share
         shapes = enumerate(self._traced.gradient_shapes)

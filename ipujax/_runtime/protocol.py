@@ -34,6 +34,14 @@ class CompiledMemory(NamedTuple):
     on_device: int
 
 
+class Transfers(NamedTuple):
+    """The bytes that one device moves in an update, because the layout offloads or shards."""
+
+    from_host: int = 0
+    to_host: int = 0
+    between_replicas: int = 0  # of the weights that it gathers, and the totals that it scatters
+
+
 class WaitingBytes(NamedTuple):
     """The most that waits for one stage's tasks."""
 
@@ -159,6 +167,9 @@ class Executor(Protocol):
         """Each device's bytes by use. It compiles nothing, and is a lower bound on the total."""
 
     def waiting_bytes(self, stage: int) -> WaitingBytes: ...
+
+    def transfers(self) -> list[Transfers]:
+        """For each device of a replica. It compiles nothing."""
 
     def link_bytes(self) -> dict[Link, int]:
         """What one micro-batch leaves on one device between two jobs."""

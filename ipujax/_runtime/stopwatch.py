@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
+from enum import Enum, auto
 from typing import NamedTuple
 
 import chex
@@ -11,8 +12,15 @@ import jax
 
 from ipujax.schedules._tasks import Job, Task
 
-# A job, the task that a message is for, or None for whatever else an update does.
-Work = Job | Task | None
+
+class Chore(Enum):
+    """A program that is no task of the schedule, and no part of the optimizer's work."""
+
+    MOVE = auto()  # gathers weights, or makes or scatters their totals
+
+
+# A program, the task that a message or a fetch is for, or None for whatever else an update does.
+Work = Job | Chore | Task | None
 
 
 class Lap(NamedTuple):

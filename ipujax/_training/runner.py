@@ -45,7 +45,9 @@ def storage_for(computation: Computation, layout: Layout) -> Storage:
     per_replica(layout, computation.rule.micro_batches)
     if "ema" in layout.offload and computation.rule.ema is None:
         raise ValueError("The layout offloads 'ema', but there is none. Pass Trainer(ema=0.999), or drop it.")
-    if not computation.trains and (layout.offload or layout.shard_optimizer_state):
+    if not computation.trains and "stash" in layout.offload:
+        raise ValueError("The layout offloads 'stash', but only training has one. Pass an optimizer, or drop it.")
+    if not computation.trains and ("optimizer" in layout.offload or layout.shard_optimizer_state):
         raise ValueError(
             "The layout shards or offloads optimizer state, but there is none. Pass an optimizer, or drop it."
         )

@@ -5,7 +5,17 @@ the device of each stage, and `micro_batches` counts one replica's. The built-in
 """
 
 from ipujax.schedules._formulas import gpipe, grouped, interleaved, sequential
-from ipujax.schedules._orders import dualpipe_v, one_f_one_b, zero_bubble
+from ipujax.schedules._orders import dualpipe_v, one_f_one_b, phased, zero_bubble
 from ipujax.schedules._tasks import Task
 
-__all__ = ["Task", "dualpipe_v", "gpipe", "grouped", "interleaved", "one_f_one_b", "sequential", "zero_bubble"]
+__all__ = [
+    "Task",
+    "dualpipe_v",
+    "gpipe",
+    "grouped",
+    "interleaved",
+    "one_f_one_b",
+    "phased",
+    "sequential",
+    "zero_bubble",
+]

@@ -9,7 +9,7 @@ from typing import TypeGuard
 
 from ipujax._util.checks import MOST_TASKS, one_of
 from ipujax.schedules._formulas import FORMULAS, forward_steps, in_order_of, training_steps
-from ipujax.schedules._orders import dualpipe_v, one_f_one_b, zero_bubble
+from ipujax.schedules._orders import dualpipe_v, one_f_one_b, phased, zero_bubble
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._tasks import Kind, Orders, ScheduleFunction, Task
 
@@ -18,6 +18,7 @@ BUILT_IN: dict[str, ScheduleFunction] = {
     "1f1b": one_f_one_b,
     "zero_bubble": zero_bubble,
     "dualpipe_v": dualpipe_v,
+    "phased": phased,
 }
 
 
@@ -55,6 +56,9 @@ def make_schedule(
             f"many: micro-batches times stages, or times devices, may be at most {MOST_TASKS:,}. Use fewer."
         )
     function = BUILT_IN[schedule] if isinstance(schedule, str) else schedule
+    if not training and function is phased:
+        forwards = [[task for task in order if task.kind is Kind.FORWARD] for order in phased(mapping, micro_batches)]
+        return Schedule(name, mapping, micro_batches, forwards, training=False)
     if not training:
         steps = forward_steps(function, stages, micro_batches)
         return Schedule(name, mapping, micro_batches, in_order_of(steps, mapping), steps, training=False)

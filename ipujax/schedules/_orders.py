@@ -1,8 +1,8 @@
 """The schedules that are published as orders of tasks.
 
-They are 1F1B with Megatron's virtual stages (arXiv 2104.04473), ZB-H1 and ZBV (arXiv 2401.10241), and DeepSeek's
-DualPipeV. Each picture has a row for each device. It shows a task as its kind and its micro-batch, in lower case
-for a device's second stage.
+They are 1F1B with Megatron's virtual stages (arXiv 2104.04473), ZB-H1 and ZBV (arXiv 2401.10241), DeepSeek's
+DualPipeV, and Graphcore's phased execution. Each picture has a row for each device. It shows a task as its kind and
+its micro-batch, in lower case for a device's second stage.
 """
 
 from collections import deque
@@ -77,6 +77,27 @@ def dualpipe_v(mapping: Sequence[int], micro_batches: int) -> Orders:
     devices = -(-len(mapping) // 2)
     ranks = [_dualpipe_v(rank, devices, max(micro_batches, 2 * devices)) for rank in range(devices)]
     return _deal(ranks, mapping, micro_batches)
+
+
+def phased(mapping: Sequence[int], micro_batches: int) -> Orders:
+    """Takes every micro-batch through one stage before the device begins its next.
+
+    A stage's sharded or offloaded weights are then fetched just once for each pass.
+
+    For the mapping [0, 1, 0, 1] and 3 micro-batches:
+
+        F0 F1 F2 f0 f1 f2 .  .  b0 b1 b2 B0 B1 B2
+        .  F0 F1 F2 f0 f1 f2 b0 b1 b2 B0 B1 B2 .
+
+    Example:
+        >>> [task.stage for task in ipujax.schedules.phased([0, 0], 2)[0]]
+        [0, 0, 1, 1, 1, 1, 0, 0]
+    """
+    stages = range(len(mapping))
+    orders: Orders = [[] for _ in range(max(mapping) + 1)]
+    for kind, stage in [*((F, s) for s in stages), *((B, s) for s in reversed(stages))]:
+        orders[mapping[stage]] += [Task(kind, stage, m) for m in range(micro_batches)]
+    return orders
 
 
 def _deal(ranks: Orders, mapping: Sequence[int], micro_batches: int) -> Orders:

@@ -2,30 +2,18 @@
 
 import gc
 import sys
-from collections import Counter
 
 import jax
 import numpy as np
 import optax
 import pytest
 from flax import nnx
-from zoo import SCHEDULES, STOCK_COMPILER, Chain, chain, executor_of, mse, pairs, run_python
+from zoo import SCHEDULES, STOCK_COMPILER, Chain, chain, executor_of, live_bytes, mse, pairs, run_python
 
 from ipujax import Layout, Trainer
 from ipujax._runtime.mpmd.programs import Program
 
 ADAM = optax.adam(0.01)
-
-
-def live_bytes(kind="device"):
-    """By device. Arrays that share a buffer count once."""
-    arrays = [array for array in jax.live_arrays() if array.sharding.memory_kind == kind]
-    shards = [shard for array in jax.block_until_ready(arrays) for shard in array.addressable_shards]
-    buffers = {(shard.device.id, shard.data.unsafe_buffer_pointer()): shard.data.nbytes for shard in shards}
-    held = Counter()
-    for (device, _), size in buffers.items():
-        held[device] += size
-    return np.array([held[device] for device in range(8)])
 
 
 def test_a_device_holds_its_own_stages_once_and_unpadded():

@@ -41,4 +41,6 @@ def make_profile(
     measured = Measured(bars, timed.seconds, pacing.schedule.mapping, method)
     stages = summarise_stages(executor.program, pacing.schedule.mapping, tied)
     words = finding(measured, stages, executor, layout, planner)
-    return Profile(measured, Timeline(pacing, predicted, PREDICTED_UNIT, layout.stage_mesh), stages, words)
+    return Profile(
+        measured, Timeline(pacing, predicted, PREDICTED_UNIT, layout.stage_mesh), stages, words, executor.transfers()
+    )

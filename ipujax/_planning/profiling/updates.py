@@ -10,7 +10,7 @@ import numpy as np
 from ipujax._planning.reports.bars import Activity, Bar
 from ipujax._runtime.protocol import BatchLeaves, Executor
 from ipujax._runtime.state.store import StateStore
-from ipujax._runtime.stopwatch import Lap, Stopwatch
+from ipujax._runtime.stopwatch import Chore, Lap, Stopwatch, Work
 from ipujax._util.hosts import largest
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._simulation import Costs
@@ -20,6 +20,7 @@ Run = TypeVar("Run")
 
 _LEAST_RUNS, _MOST_RUNS = 3, 25
 _ENOUGH_SECONDS = 1.5
+_OF_CHORES: dict[Work, Activity] = {None: Activity.UPDATE, Chore.MOVE: Activity.TRANSFER}
 
 
 class TimedUpdate(NamedTuple):
@@ -60,7 +61,7 @@ def agreed_seconds(store: StateStore, executor: Executor, batch: BatchLeaves) ->
 def observed_bars(timed: TimedUpdate, schedule: Schedule, predicted: Costs) -> list[Bar]:
     """A program starts once its device is free, its inputs are there, and the host has handed it out."""
     ends = {task: lap.finished for lap in timed.laps if isinstance(lap.work, Job) for task in lap.work.tasks}
-    messages = {lap.work: lap for lap in timed.laps if isinstance(lap.work, Task)}
+    messages = {lap.work: lap for lap in sorted(timed.laps, key=lambda lap: lap.finished) if isinstance(lap.work, Task)}
     bars, free = [], defaultdict[int, float](float)
     for device, work, unblocked, handed, finished in (lap for lap in timed.laps if not isinstance(lap.work, Task)):
         steps: list[tuple[Activity | None, float]] = []
@@ -78,7 +79,7 @@ def observed_bars(timed: TimedUpdate, schedule: Schedule, predicted: Costs) -> l
         if isinstance(work, Job):
             bars += _shared_out(work, device, now, end, predicted)
         else:
-            bars.append(Bar(device, now, end, Activity.UPDATE))
+            bars.append(Bar(device, now, end, _OF_CHORES[work]))
         free[device] = end
     return bars
 

@@ -1,13 +1,13 @@
 """The bytes on one device."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ipujax._planning.reports.display import Displayable, Stacked, Table, in_bytes
 from ipujax._planning.reports.memory_chart import MemoryChart
 from ipujax._planning.reports.timeline import Timeline
-from ipujax._runtime.protocol import CompiledMemory
+from ipujax._runtime.protocol import CompiledMemory, Transfers
 from ipujax.schedules._tasks import Link
 
 
@@ -32,11 +32,13 @@ class Memory(Stacked):
     """The bytes on the fullest device. Under "spmd" all devices run one program, so all allocate the same.
 
     Attributes:
-        device_peaks: The peak bytes on each device of a replica.
+        device_peaks: The peak bytes of each device of a replica, with those that it keeps in host memory.
         peak_bytes: The largest of them.
         per_device: The fullest device's bytes by use. "scratch" is its total less all the others.
         per_stage: Each stage's own need. Its "activations" are one micro-batch's, in stash or scratch.
         offloaded: Bytes that the fullest device keeps in host memory.
+        transfers: The bytes that it moves in an update "from host", "to host" and, for sharded weights and their
+            gradients, "between replicas".
         temporary_bytes: The part of its total that only a running update needs.
         device_bytes: The sum of `per_device`, which the budget is held against.
         budget: In bytes, or None.
@@ -52,6 +54,7 @@ class Memory(Stacked):
         self,
         compiled: list[CompiledMemory],
         counted: list[dict[str, int]],
+        transfers: list[Transfers],
         per_stage: list[dict[str, int]],
         budget: int | None,
         refusal: str | None,
@@ -73,7 +76,8 @@ class Memory(Stacked):
         ]
         fullest, self.per_device = max(zip(compiled, self._uses, strict=True), key=lambda pair: pair[0].on_device)
         self.temporary_bytes, self.device_bytes = fullest.temporary, fullest.on_device
-        self.offloaded = fullest.offloaded
+        self.offloaded, self._offloaded, self._transfers = fullest.offloaded, [d.offloaded for d in compiled], transfers
+        self.transfers = by_name(transfers[compiled.index(fullest)])
         self.per_stage, self.budget, self.refusal, self._details = per_stage, budget, refusal, details
         # Within one program the compiler rebuilds cheap values rather than keep them, so it may need much less.
         for device in set(fused.values()) if refusal is None else ():
@@ -108,6 +112,8 @@ class Memory(Stacked):
             Table("Memory on each device", header, rows, header[:1], " ".join(notes)),
             Table("Each stage's own need", ["", *uses], own, [""], note),
         ]
+        if any(map(any, self._transfers)):
+            tables.append(table_of_transfers(self._transfers, self._offloaded))
         if (details := self._details) is None:
             return tables
         chart = MemoryChart(self._uses, self.budget, details.timeline, details.waiting)
@@ -124,6 +130,18 @@ class Memory(Stacked):
             for device, uses in enumerate(self._uses)
         ]
         return ["device", *present, "total"], rows
+
+
+def by_name(transfers: Transfers) -> dict[str, int]:
+    return {name.replace("_", " "): size for name, size in transfers._asdict().items()}
+
+
+def table_of_transfers(transfers: Sequence[Transfers], kept: Sequence[int] | None = None) -> Table:
+    """`kept` are each device's bytes in host memory."""
+    header = ["device", *["kept on the host"] * bool(kept), "from the host", "to the host", "between replicas"]
+    sizes = [[*([kept[device]] if kept else []), *own] for device, own in enumerate(transfers)]
+    rows = [[str(device), *map(in_bytes, own)] for device, own in enumerate(sizes)]
+    return Table("Offloading and sharding", header, rows, header[:1], "Transfers are those of one update.")
 
 
 def _table_of(activations: Mapping[Activation, int]) -> Table:

@@ -84,7 +84,9 @@ class MemoryChart(Picture):
         for device, (times, live) in enumerate(courses):
             axis.step(100 * times / end, live / size, where="post", label=f"device {device}", linewidth=1.3)
         axis.set(xlim=(0, 100), ylim=(0, None), xlabel="% of the update's predicted time", ylabel=unit)
-        axis.set_title("Live stash and messages in the course of an update", loc="left", size=10, weight="bold")
+        axis.set_title(
+            "Stash and messages in the course of an update, offloaded or not", loc="left", size=10, weight="bold"
+        )
         columns = 1 + (len(courses) - 1) // 10
         axis.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8, ncols=columns)
 

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 from ipujax._planning.reports import bars
 from ipujax._planning.reports.bars import Activity, Bar
 from ipujax._planning.reports.display import Displayable, Picture, Stacked, Table, Words, in_seconds, time_unit
+from ipujax._planning.reports.memory import table_of_transfers
 from ipujax._planning.reports.plan import StageSummary, few
 from ipujax._planning.reports.timeline import TEXT_COLUMNS, Timeline
+from ipujax._runtime.protocol import Transfers
 from ipujax._util.checks import local_path
 from ipujax._util.hosts import is_first
 
@@ -56,7 +58,15 @@ class Profile(Stacked):
         >>> profile.save("trace.json")
     """
 
-    def __init__(self, measured: Measured, predicted: Timeline, stages: Sequence[StageSummary], finding: str) -> None:
+    def __init__(
+        self,
+        measured: Measured,
+        predicted: Timeline,
+        stages: Sequence[StageSummary],
+        finding: str,
+        transfers: Sequence[Transfers] = (),
+    ) -> None:
+        self._transfers = [table_of_transfers(transfers)] if any(map(any, transfers)) else []
         self._measured, self._stages, self._chart = measured, stages, _Chart(measured, predicted)
         self.seconds, self.stage_seconds = measured.seconds, measured.stage_seconds
         self.idle_share, self.finding = measured.idle_share, finding
@@ -73,7 +83,7 @@ class Profile(Stacked):
             local_path("path", path).write_text(json.dumps(trace), encoding="utf-8")
 
     def _parts(self) -> list[Displayable]:
-        return [self._by_stage(), self._by_device(), self._chart, Words("Finding", self.finding)]
+        return [self._by_stage(), self._by_device(), *self._transfers, self._chart, Words("Finding", self.finding)]
 
     def _by_stage(self) -> Table:
         measured = self._measured

@@ -3,27 +3,26 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
-from itertools import chain, pairwise
-from typing import NamedTuple
+from itertools import chain, filterfalse, pairwise
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
 from ipujax._compiler.program import StagedProgram
-from ipujax._compiler.stacks.bands import Origin, Window
-from ipujax._compiler.traced import Role, of_role
+from ipujax._compiler.traced import of_role
 from ipujax._compiler.tracing.flattening import flatten
 from ipujax._runtime.batches import as_argument, by_micro_batch, on_devices
 from ipujax._runtime.executable import Options
-from ipujax._runtime.micro_batches import MicroBatching, Resident, Residents, of_replica
+from ipujax._runtime.micro_batches import MicroBatching, Resident, of_replica
 from ipujax._runtime.mpmd.distributed import DistributedFunction
+from ipujax._runtime.mpmd.itinerary import Itinerary
 from ipujax._runtime.mpmd.jobs import JobProgram
+from ipujax._runtime.mpmd.moves import Held, Slot, Stored
 from ipujax._runtime.mpmd.programs import Program
+from ipujax._runtime.mpmd.residents import ResidentPlacements
 from ipujax._runtime.mpmd.storage import MpmdStorage
 from ipujax._runtime.protocol import BatchLeaves, Pacing
-from ipujax._runtime.state.arrays import Placement
-from ipujax._runtime.state.banded import AnyPlacement, BandedPlacement, members_of
 from ipujax._runtime.state.train_state import Leaf, TrainState
 from ipujax._runtime.state.update_rule import Arrays, BatchOutcome, State, UpdateRule
 from ipujax.schedules._schedule import Schedule
@@ -59,23 +58,15 @@ class DispatchOrder(Pacing):
         return self.ideally(costs)
 
 
-class Loan(NamedTuple):
-    """An array of the state that a job can use as it is stored. It is copied if `owner` is another device."""
-
-    role: Role
-    position: int  # in the state's list
-    member: int  # among the JAX arrays that are stored there
-    owner: int | None
-
-
 class Dispatcher:
     """Takes a batch through the jobs: it puts the residents on their devices, and then hands out each job in turn.
 
     Attributes:
         jobs: The program for each kind of job.
+        itinerary: The moves of streamed arrays between them.
         tallies: What the jobs change, and `run` returns.
-        prepared: What is made for them before the batch: the tallies, the counters' values, the loss scale, and
-            whatever the state keeps in other bands than they want.
+        prepared: What is made for them before the batch: the tallies that are not streamed, the counters' values, the
+            loss scale, and the arrays that the state cannot lend.
         borrowed: The rest of what they read from the state. Another device's array is copied for the batch.
     """
 
@@ -83,41 +74,30 @@ class Dispatcher:
         self, program: StagedProgram, order: DispatchOrder, rule: UpdateRule, storage: MpmdStorage, options: Options
     ) -> None:
         self.order, self.schedule, self.submeshes = order, order.schedule, storage.submeshes
-        self._program, self._rule, self._placements, self._options = program, rule, storage.placements, options
-        self.batching = batching = MicroBatching(program, self.schedule, self.submeshes.replicas, rule.reduction)
+        self._program, self._rule, self._storage, self._options = program, rule, storage, options
+        # A streamed total is made of several visits' or replicas' totals, and running means cannot be added.
+        reduction = "mean" if storage.streams_weights and rule.reduction == "running_mean" else rule.reduction
+        self.batching = batching = MicroBatching(program, self.schedule, self.submeshes.replicas, reduction)
+        self.placements = placements = ResidentPlacements(batching, storage)
         kinds = dict.fromkeys(job.phases for job in chain(*order.rounds))
-        self.jobs = {own: JobProgram(self.submeshes, batching, own, self.placement_of, options) for own in kinds}
+        self.jobs = {own: JobProgram(self.submeshes, batching, own, placements.working, options) for own in kinds}
+        self.itinerary = Itinerary(list(chain(*order.rounds)), self.jobs, placements, storage, options)
         phases = list(chain(*kinds))
         self.tallies, reads = batching.changed_by(phases), batching.only_read_by(phases)
-        self.borrowed = {own: loan for own in reads if own.is_shared and (loan := self._loan(own))}
-        self.prepared = [*self.tallies, *(own for own in reads if own not in self.borrowed)]
+        self.borrowed = {own: loan for own in reads if own.is_shared and (loan := placements.loan(own))}
+        self.prepared = [*filterfalse(placements.is_streamed, self.tallies)]
+        self.prepared += [own for own in reads if own not in self.borrowed]
+        self._slots: dict[Resident, Slot] = {
+            own: Stored(own, placements.stored(own).offloaded) if placements.is_streamed(own) else own
+            for own in (*self.tallies, *reads)
+        }
         self._numbers: dict[tuple[int, int], jax.Array] = {}
 
     @property
     def programs(self) -> list[Program]:
         """The longest to compile come first, so that the threads finish together."""
         jobs = sorted(self.jobs.items(), key=lambda item: -sum(len(self._program.phases[p].equations) for p in item[0]))
-        return [*(job.program for _, job in jobs), *self.preparation.programs]
-
-    def _in_state(self, resident: Resident) -> tuple[AnyPlacement, Origin]:
-        role, origin = self.batching.origin_of(resident)
-        return of_role(self._placements.program_inputs, role)[origin.position], origin
-
-    def _loan(self, resident: Resident) -> Loan | None:
-        if (role := resident.role_in_model) is None:
-            return None
-        placement, (position, window) = self._in_state(resident)
-        windows: Sequence[Window | None] = placement.bands.windows if isinstance(placement, BandedPlacement) else [None]
-        if window not in windows:
-            return None
-        member = windows.index(window)
-        return Loan(role, position, member, self.submeshes.device_of(members_of(placement)[member]))
-
-    def placement_of(self, resident: Resident) -> Placement:
-        submeshes, leaf = self.submeshes, self.batching.shape_of(resident)
-        split = submeshes.split_in(members_of(self._in_state(resident)[0])[0]) if resident.role_in_model else ()
-        place = submeshes.placement if resident.is_shared else submeshes.placement_for_each
-        return place(resident.device, leaf, split)
+        return [*(job.program for _, job in jobs), *self.itinerary.programs, *self.preparation.programs]
 
     @cached_property
     def preparation(self) -> DistributedFunction:
@@ -127,16 +107,20 @@ class Dispatcher:
             first = self.batching.first_values(self.prepared, state.program_inputs, self._rule.scale_of(state))
             return list((of_replica(first, 0) if self.submeshes.replicas == 1 else first).values())
 
-        inputs, outputs = _for_jobs(self._placements), list(map(self.placement_of, self.prepared))
+        inputs, outputs = _for_jobs(self._storage.placements), list(map(self.placements.stored, self.prepared))
         flat = flatten(jax.make_jaxpr(prepare)(jax.tree.map(lambda own: own.true_shape, inputs)), final=True)
-        return DistributedFunction(self.submeshes, flat, jax.tree.leaves(inputs), outputs, self._options)
+        parts = self._storage.parts if self._storage.streams_weights else 1
+        return DistributedFunction(self.submeshes, flat, jax.tree.leaves(inputs), outputs, self._options, parts)
 
     def run(self, state: State, batch: BatchLeaves, uploaded: Arrays | None = None) -> Arrays:
-        """The tallies. The last jobs may still be running. The state is as it was, also after an error."""
-        residents = dict(zip(self.prepared, self.preparation(jax.tree.leaves(_for_jobs(state))), strict=True))
-        residents |= self._borrow(state)
-        self._run_jobs(residents, self._rows(batch, uploaded))
-        return [residents[key] for key in self.tallies]
+        """The tallies, as stored. The last jobs may still be running. The state is as it was, also after an error."""
+        held = self._first_held(state)
+        self._run_jobs(held, self._rows(batch, uploaded))
+        return [array for own in self.tallies for array in held[self._slots[own]]]
+
+    def _first_held(self, state: State) -> Held:
+        prepared = zip(self.prepared, self.preparation(jax.tree.leaves(_for_jobs(state))), strict=True)
+        return {self._slots[own]: [array] for own, array in (*prepared, *self._borrow(state).items())}
 
     def _borrow(self, state: State) -> dict[Resident, jax.Array]:
         borrowed, routes = {}, defaultdict[tuple[int, int], dict[Resident, jax.Array]](dict)
@@ -184,15 +168,21 @@ class Dispatcher:
             self._numbers[key] = on_devices(np.array(micro_batch, np.int32), job.number.sharding)
         return self._numbers[key]
 
-    def _run_jobs(self, residents: Residents, rows: Iterator[jax.Array | np.ndarray]) -> None:
-        """Only `waiting` keeps what a job leaves, so that it is freed as soon as the job that takes it has run."""
-        waiting: dict[tuple[Link, int], Arrays] = {}
+    def _run_jobs(self, held: Held, rows: Iterator[jax.Array | np.ndarray]) -> None:
+        """Only `held` keeps what a job leaves, so that it is freed as soon as the job that takes it has run."""
+        errands = self.itinerary.errands
         for jobs in self.order.rounds:
             for job in jobs:
-                self._run_job(job, residents, rows, waiting)
+                for move in errands[job].before if job in errands else ():
+                    move.run(held)
+                self._run_job(job, held, rows)
+                for move in (*errands[job].during, *errands[job].after) if job in errands else ():
+                    move.run(held)
             for phases, micro_batch in jobs:
-                for link in self.jobs[phases].stores:
-                    waiting[link, micro_batch] = self._send(waiting[link, micro_batch], link, micro_batch)
+                for link in (link for link in self.jobs[phases].stores if not link.is_stash):
+                    held[link, micro_batch] = self._send(held[link, micro_batch], link, micro_batch)
+        for move in self.itinerary.last:
+            move.run(held)
 
     def _send(self, arrays: Arrays, link: Link, micro_batch: int) -> Arrays:
         (sender, receiver), stopwatch = (self.schedule.mapping[phase.stage] for phase in link), self.submeshes.stopwatch
@@ -201,34 +191,24 @@ class Dispatcher:
             stopwatch.watch(receiver, Task(*link.target, micro_batch), handed, sent)
         return sent
 
-    def _run_job(
-        self,
-        which: Job,
-        residents: Residents,
-        rows: Iterator[jax.Array | np.ndarray],
-        waiting: dict[tuple[Link, int], Arrays],
-    ) -> None:
+    def _run_job(self, which: Job, held: Held, rows: Iterator[jax.Array | np.ndarray]) -> None:
         job, micro_batch = self.jobs[which.phases], which.micro_batch
-        arguments: list[jax.Array | np.ndarray] = [residents[key] for key in (*job.changes, *job.reads)]
-        arguments += [array for link in job.loads for array in waiting.pop((link, micro_batch))]
+        arguments: list[jax.Array | np.ndarray] = [held[key][0] for key in (*job.changes, *job.reads)]
+        arguments += [array for link in job.loads for array in held.pop((link, micro_batch))]
         if job.program.is_local:
             arguments += [next(rows) for _ in job.rows]
             if job.numbered:
                 arguments.append(self._number(job, micro_batch))
         results = iter(job.program(arguments, which))
-        residents.update((key, next(results)) for key in job.changes)
+        held.update((key, [next(results)]) for key in job.changes)
         for link, placements in job.stores.items():
-            waiting[link, micro_batch] = [next(results) for _ in placements]
+            held[link, micro_batch] = [next(results) for _ in placements]
 
     def outcome(self, variables: Arrays, stored: Arrays) -> BatchOutcome:
         """Combines each device's tallies into the batch's results and gradient. It is traced as part of the update."""
-
-        def is_borrowed(resident: Resident) -> bool:
-            return (loan := self._loan(resident)) is not None and loan.owner != resident.device
-
         # A sum is computed beside its first operand, so the total on a tied weight's own device comes first.
-        pairs = sorted(zip(self.tallies, stored, strict=True), key=lambda pair: is_borrowed(pair[0]))
-        tallies = {own: array if self.submeshes.replicas > 1 else array[None] for own, array in pairs}
+        pairs = sorted(zip(self.tallies, stored, strict=True), key=lambda pair: self.placements.is_away(pair[0]))
+        tallies = {own: array if array.ndim > self.batching.shape_of(own).ndim else array[None] for own, array in pairs}
         gradients = self.batching.gradients(tallies) if self._program.traced.training else []
         return self.batching.outcome(variables, tallies, gradients)
 

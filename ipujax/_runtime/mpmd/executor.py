@@ -20,7 +20,7 @@ from ipujax._runtime.mpmd.distributed import DistributedFunction
 from ipujax._runtime.mpmd.memory import Ledger
 from ipujax._runtime.mpmd.programs import Program, compile_together
 from ipujax._runtime.mpmd.storage import MpmdStorage
-from ipujax._runtime.protocol import BatchLeaves, CompiledMemory, WaitingBytes
+from ipujax._runtime.protocol import BatchLeaves, CompiledMemory, Transfers, WaitingBytes
 from ipujax._runtime.state.arrays import Placement, StateArray
 from ipujax._runtime.state.banded import regrouped
 from ipujax._runtime.state.figures import Report
@@ -95,6 +95,9 @@ class MpmdExecutor:
     def count_buffers(self, updates: int = 1) -> list[dict[str, int]]:
         return self._ledger.count_buffers()
 
+    def transfers(self) -> list[Transfers]:
+        return self._ledger.transfers(self._main.function)
+
     def link_bytes(self) -> dict[Link, int]:
         return self._ledger.link_bytes()
 
@@ -149,6 +152,7 @@ class MpmdExecutor:
     def _works_on_much(self) -> bool:
         """Each of XLA's threads keeps what it has freed, so on a CPU a large model's process would go on growing."""
         passing = sum(uses["gradients"] + uses["stash"] for uses in self.count_buffers())
+        passing += sum(own.to_host for own in self.transfers())
         return self.devices.flat[0].platform == "cpu" and passing > _MUCH_BYTES
 
     @property
@@ -188,7 +192,7 @@ class MpmdExecutor:
         uses_up: bool = False,
     ) -> Ending:
         """`function(old, tallies, *extra)` gives arrays for the placements `new`, and a pytree for the host."""
-        inputs = old, list(map(self.dispatcher.placement_of, self.dispatcher.tallies)), *extra
+        inputs = old, list(map(self.dispatcher.placements.stored, self.dispatcher.tallies)), *extra
         shapes = jax.tree.map(lambda placement: placement.true_shape, inputs)
         jaxpr, (_, for_host) = jax.make_jaxpr(function, return_shape=True)(*shapes)
         leaves, tree = jax.tree.flatten(for_host)
@@ -198,7 +202,14 @@ class MpmdExecutor:
         spent = range(0 if uses_up and not may_raise else count, count + len(self.dispatcher.tallies))
         flat, successors = flatten(jaxpr, final=True), count if replaces_old else 0
         distributed = DistributedFunction(
-            self._submeshes, flat, jax.tree.leaves(inputs), outputs, self._options, successors, spent
+            self._submeshes,
+            flat,
+            jax.tree.leaves(inputs),
+            outputs,
+            self._options,
+            self.storage.parts,
+            successors,
+            spent,
         )
         return Ending(distributed, tree, may_raise)
 

@@ -1,8 +1,9 @@
 """Cuts a computation over the whole state, such as a stock optimizer's update, by the flow of its data.
 
-An operation runs on the device of its largest operand, and work on scalars is repeated wherever it is needed. The
-result is a *piece* for each device and *round*. Values cross between devices only between rounds. Adam takes one
-round. Clipping by the global norm takes two, and only the squared norms cross.
+An operation runs in the *place* of its largest operand, and work on scalars is repeated wherever it is needed. A place
+is a device, or one part of a device's work: of D devices, place p is on device p % D. The result is a *piece* for each
+place and *round*. Values cross between places only between rounds. Adam takes one round. Clipping by the global norm
+takes two, and only the squared norms cross.
 
 A result is written in the earliest round that it can be. Everything else waits for the latest round that it can,
 so that few arrays have to be kept from one round to the next.
@@ -24,20 +25,20 @@ SMALL = 16  # elements, as in a count, a norm or a random key
 
 class Turn(NamedTuple):
     round: int
-    device: int
+    place: int
 
 
 class Target(NamedTuple):
-    """A result that is wanted on a device."""
+    """A result that is wanted in a place."""
 
     position: int
     value: Atom
-    device: int
+    place: int
 
 
 @dataclass
 class Piece:
-    """What one device computes in one round: some of the function's `targets`, and `exports` for later pieces."""
+    """What one place computes in one round: some of the function's `targets`, and `exports` for later pieces."""
 
     equations: list[JaxprEqn] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
@@ -54,13 +55,15 @@ def cut_into_pieces(
     """The pieces, in the order in which they run.
 
     Args:
-        located: The device of each input, unless every device has it.
+        located: The place of each input, unless every device has it.
         awkward: Inputs that cannot be sent as they are stored, so that a piece must export them.
     """
     places = place_beside_operands(flat.equations, located)
     # An effect must happen just once, so it cannot be repeated on each device.
     places = [0 if place is None and e.effects else place for e, place in zip(flat.equations, places, strict=True)]
-    earliest = _earliest_rounds(flat, places, {var: located[var] for var in awkward}, devices)
+    count = 1 + max([*located.values(), *(target.place for target in targets)], default=0)
+    elsewhere = {var: np.arange(count) % devices != located[var] % devices for var in awkward}
+    earliest = _earliest_rounds(flat, places, elsewhere, count)
     pieces: dict[Turn, Piece] = defaultdict(Piece)
     wanted: dict[Var, set[Turn]] = defaultdict(set)
     for target, turn in zip(targets, _turns_of(targets, earliest), strict=True):
@@ -71,7 +74,7 @@ def cut_into_pieces(
     for equation, place in zip(reversed(flat.equations), reversed(places), strict=True):
         turns = {turn for var in equation.outvars for turn in wanted[var]}
         if place is not None and (turns or equation.effects):
-            rounds = [turn.round - (turn.device != place) for turn in turns]
+            rounds = [turn.round - (turn.place != place) for turn in turns]
             soonest = max((earliest[var][place] for var in variables(equation.invars)), default=0)
             own = Turn(int(min(rounds, default=soonest)), place)
             pieces[own].exports += [var for var in equation.outvars if wanted[var] - {own}]
@@ -82,7 +85,7 @@ def cut_into_pieces(
             wanted[var] |= turns
 
     for var in awkward:
-        if any(turn.device != located[var] for turn in wanted[var]):
+        if any(elsewhere[var][turn.place] for turn in wanted[var]):
             pieces[Turn(0, located[var])].exports.append(var)
     for piece in pieces.values():
         piece.equations.reverse()
@@ -90,12 +93,12 @@ def cut_into_pieces(
 
 
 def _earliest_rounds(
-    flat: FlatJaxpr, places: Sequence[int | None], awkward: Mapping[Var, int], devices: int
+    flat: FlatJaxpr, places: Sequence[int | None], elsewhere: Mapping[Var, np.ndarray], count: int
 ) -> dict[Var, np.ndarray]:
-    """For each value and device, the first round in which a piece there could use the value."""
-    at_once, numbers = np.zeros(devices, int), np.arange(devices)
+    """For each value and place, the first round in which a piece there could use the value."""
+    at_once, numbers = np.zeros(count, int), np.arange(count)
     earliest: dict[Var, np.ndarray] = defaultdict(lambda: at_once)
-    earliest.update({var: at_once + (numbers != device) for var, device in awkward.items()})
+    earliest.update({var: at_once + is_far for var, is_far in elsewhere.items()})
     for equation, place in zip(flat.equations, places, strict=True):
         rounds = np.maximum.reduce([at_once, *(earliest[var] for var in variables(equation.invars))])
         for var in equation.outvars:
@@ -104,12 +107,12 @@ def _earliest_rounds(
 
 
 def _turns_of(targets: Sequence[Target], earliest: Mapping[Var, np.ndarray]) -> list[Turn]:
-    """A small result waits for its device's last round, rather than take a piece of its own."""
-    rounds = [int(earliest[t.value][t.device]) if isinstance(t.value, Var) else 0 for t in targets]
+    """A small result waits for its place's last round, rather than take a piece of its own."""
+    rounds = [int(earliest[t.value][t.place]) if isinstance(t.value, Var) else 0 for t in targets]
     last: dict[int, int] = defaultdict(int)
     for target, own in zip(targets, rounds, strict=True):
-        last[target.device] = max(last[target.device], own)
+        last[target.place] = max(last[target.place], own)
     return [
-        Turn(last[target.device] if shape_of(target.value).size <= SMALL else own, target.device)
+        Turn(last[target.place] if shape_of(target.value).size <= SMALL else own, target.place)
         for target, own in zip(targets, rounds, strict=True)
     ]

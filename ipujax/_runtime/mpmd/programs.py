@@ -12,8 +12,8 @@ from ipujax._runtime.executable import Executable, Options
 from ipujax._runtime.mpmd.submeshes import Submeshes, absent
 from ipujax._runtime.state.arrays import Placement
 from ipujax._runtime.state.update_rule import Arrays
+from ipujax._runtime.stopwatch import Work
 from ipujax._util.devices import usable_cores
-from ipujax.schedules._tasks import Job
 
 
 class Program:
@@ -41,7 +41,7 @@ class Program:
         self.is_local = submeshes.is_local(device)
         self.compiled: Compiled | None = None
 
-    def __call__(self, arguments: Sequence[jax.Array | np.ndarray], job: Job | None = None) -> Arrays:
+    def __call__(self, arguments: Sequence[jax.Array | np.ndarray], work: Work = None) -> Arrays:
         """Hands it to the submesh, and waits only if that has enough to do. It must have been compiled."""
         if not self.is_local:
             return [absent(placement.stored, placement.sharding) for placement in self.results]
@@ -49,7 +49,7 @@ class Program:
         handed = stopwatch.now() if stopwatch else 0
         results, finished = self._executable.call(arguments[: self.donated], arguments[self.donated :])
         if stopwatch:
-            stopwatch.watch(self.device, job, handed, finished)
+            stopwatch.watch(self.device, work, handed, finished)
         self._submeshes.started(self.device, finished)
         return results
 

@@ -1,5 +1,6 @@
 """Where the training state lives between updates: each array once, unpadded, on the device that uses it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from ipujax._util.arrays import MeshAxes
 from ipujax.optim._trees import widen
 
 _ROLES = Role.WEIGHT, Role.FROZEN, Role.FIXED
+_LEAST_PARTS = 8
 
 
 class Wish(NamedTuple):
@@ -43,6 +45,10 @@ class MpmdStorage:
     An array of the model lives on the device of the first stage that uses it, and so does each band of a stacked
     one. The optimizer's state and the average live with their weights. Counters and random keys are on every device,
     which can each advance them exactly.
+
+    Attributes:
+        parts: Into how many a device's share of an update is divided, at least. That limits the room that
+            it takes to fetch arrays from the host, or to add up the replicas' totals.
     """
 
     def __init__(
@@ -64,7 +70,7 @@ class MpmdStorage:
         )
 
         def place(tree: object, wishes: Iterable[Wish | None] = (), name: str | None = None) -> chex.ArrayTree:
-            sharded, offloaded = bool(name) and spread.shard_optimizer_state, name in spread.offload
+            sharded, offloaded = name in spread.sharded, name in spread.offload
             each = iter(wishes)
             return jax.tree.map(
                 lambda leaf: self._place(leaf, next(each, None) or Wish([last]), sharded, offloaded), tree
@@ -76,8 +82,8 @@ class MpmdStorage:
 
         followed = map(beside, jax.tree.leaves((shapes.optimizer, shapes.ema)), outline.followed_weights)
         self.placements: TrainState[AnyPlacement] = TrainState(
-            weights=place(shapes.weights, weights),
-            frozen=place(shapes.frozen, frozen),
+            weights=place(shapes.weights, weights, "weights"),
+            frozen=place(shapes.frozen, frozen, "weights"),
             model_state=place(shapes.model_state, variables),
             random=place(shapes.random),
             optimizer=place(shapes.optimizer, followed, "optimizer"),
@@ -86,7 +92,12 @@ class MpmdStorage:
             updates=place(shapes.updates),
             ema_rate=place(shapes.ema_rate),
         )
-        self.gradient_placements: list[AnyPlacement] = place(jax.eval_shape(widen, shapes.weights), weights)
+        self.gradient_placements: list[AnyPlacement] = place(jax.eval_shape(widen, shapes.weights), weights, "weights")
+        self.offloads_stash = "stash" in spread.offload
+        self.streams_weights = "weights" in spread.offload or ("weights" in spread.sharded and spread.replicas > 1)
+        # Two parts are on the device at a time, with their moments. They should need no more than a stage does.
+        needs_room = spread.replicas > 1 or not set(spread.offload) <= {"stash"}
+        self.parts = max(_LEAST_PARTS, 2 * max(Counter(mapping).values())) if needs_room else 1
 
     def _split(self, leaf: jax.ShapeDtypeStruct, annotation: MeshAxes, bands: Bands | None, by_rule: bool) -> MeshAxes:
         if by_rule:
@@ -123,7 +134,7 @@ class MpmdStorage:
         self, function: Callable[[Arrays], Arrays], inputs: Sequence[AnyPlacement], outputs: Sequence[AnyPlacement]
     ) -> Callable[[Arrays], Arrays]:
         flat = trace(lambda *arrays: function(list(arrays)), [placement.true_shape for placement in inputs], final=True)
-        distributed = DistributedFunction(self.submeshes, flat, inputs, outputs, options={})
+        distributed = DistributedFunction(self.submeshes, flat, inputs, outputs, {}, self.parts)
         return lambda arrays: regrouped(outputs, distributed(jax.tree.leaves(arrays)))
 
 

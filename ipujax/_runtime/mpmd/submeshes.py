@@ -19,11 +19,12 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from ipujax._compiler.tracing.equations import shape_of, variables
 from ipujax._runtime.devices import REPLICA, STAGE, placement_on
-from ipujax._runtime.state.arrays import Placement, Shape
+from ipujax._runtime.state.arrays import HOST_MEMORY, Placement, Shape
 from ipujax._runtime.state.update_rule import Arrays
 from ipujax._runtime.stopwatch import Stopwatch
 from ipujax._util.arrays import MeshAxes, split_of
 from ipujax._util.hosts import meet
+from ipujax.schedules._tasks import Task
 
 # Programs and transfers handed to a device and not yet finished. With fewer it would wait for Python, and JAX 0.10
 # deadlocks past 32.
@@ -86,7 +87,7 @@ class Submeshes:
 
     def split_in(self, placement: Placement) -> MeshAxes:
         """How it is split over the stage mesh."""
-        return tuple(tuple(name for name in names if name != REPLICA) for names in split_of(placement.sharding.spec))
+        return without_replicas(split_of(placement.sharding.spec))
 
     def differs_by_replica(self, placement: Placement) -> bool:
         return any(REPLICA in names for names in split_of(placement.sharding.spec))
@@ -141,6 +142,27 @@ class Submeshes:
         self.started(receiver, finished)
         return [_regroup([array], sharding) for array, sharding in zip(moved, shardings, strict=True)]
 
+    def fetch(self, arrays: Arrays, device: int, task: Task | None = None) -> Arrays:
+        """Copies from host memory, which arrive while the submesh's latest work runs.
+
+        It waits for the work before that, whose arrays would otherwise still take the room.
+        """
+        self._catch_up(device, 1)
+        handed, fetched = self.stopwatch.now() if self.stopwatch else 0, _in_memory(arrays, "device")
+        if self.stopwatch and task:
+            self.stopwatch.watch(device, task, handed, fetched)
+        return fetched
+
+    def evict(self, arrays: Arrays) -> Arrays:
+        """Copies in host memory. It does not wait for them."""
+        return _in_memory(arrays, HOST_MEMORY)
+
+    def arrive(self, evicted: Arrays) -> Arrays:
+        """Waits for those copies, after which the originals' memory can be used again. It makes nothing."""
+        for array in evicted:
+            self._wait_for(array)
+        return []
+
     def publish(self, arrays: Arrays, device: int) -> Arrays:
         """Arrays that one submesh has whole, in a form that every process can read."""
         readable, reached = arrays, set(self._processes[device])
@@ -152,16 +174,17 @@ class Submeshes:
 
     def started(self, device: int, finished: jax.Array) -> None:
         """Notes work that a submesh was given, and waits until there is room for more. It raises what work raised."""
-        unfinished = self._unfinished[device]
-        unfinished.append(finished)
-        while len(unfinished) >= IN_FLIGHT:
-            self._wait_for(unfinished.popleft())
+        self._unfinished[device].append(finished)
+        self._catch_up(device, IN_FLIGHT - 1)
 
     def finish(self) -> None:
         """Waits for all the work. It raises what work raised."""
-        for unfinished in self._unfinished:
-            while unfinished:
-                self._wait_for(unfinished.popleft())
+        for device in range(self.count):
+            self._catch_up(device, 0)
+
+    def _catch_up(self, device: int, left: int) -> None:
+        while len(self._unfinished[device]) > left:
+            self._wait_for(self._unfinished[device].popleft())
 
     def _wait_for(self, finished: jax.Array) -> None:
         if self.stopwatch is None:
@@ -179,6 +202,16 @@ class Submeshes:
 def absent(like: jax.Array | jax.ShapeDtypeStruct, sharding: NamedSharding) -> jax.Array:
     """An array on other processes' devices."""
     return jax.make_array_from_single_device_arrays(like.shape, sharding, [], dtype=like.dtype)
+
+
+def _in_memory(arrays: Arrays, kind: str) -> Arrays:
+    """Shard by shard, so that it needs nothing of other processes."""
+    shards = [[shard.data for shard in array.addressable_shards] for array in arrays]
+    wanted = jax.tree.map(lambda shard: shard.sharding.with_memory_kind(kind), shards)
+    return [
+        jax.make_array_from_single_device_arrays(a.shape, a.sharding.with_memory_kind(kind), own, dtype=a.dtype)
+        for a, own in zip(arrays, jax.device_put(shards, wanted, may_alias=False), strict=True)
+    ]
 
 
 def _spec(array: jax.Array) -> jax.P:
@@ -225,6 +258,10 @@ def split_by_rule(shape: Shape, mesh: Mapping[str, int], spared: int | None = No
     return tuple(split)
 
 
+def without_replicas(split: MeshAxes) -> MeshAxes:
+    return tuple(tuple(name for name in names if name != REPLICA) for names in split)
+
+
 def split_as_annotated(annotation: MeshAxes, mesh: Mapping[str, int]) -> MeshAxes:
     return tuple(tuple(name for name in names if name in mesh) for names in annotation)
 
@@ -237,7 +274,7 @@ def inherited_splits(equations: Sequence[JaxprEqn], inputs: Mapping[Var, MeshAxe
             shape = shape_of(result).shape
             for operand in (var for var in variables(equation.invars) if var in splits):
                 common = min(len(shape), len(own := shape_of(operand).shape))
-                if common and shape[-common:] == own[-common:]:
+                if common and shape[-common:] == own[-common:] and any(splits[operand][-common:]):
                     splits[result] = ((),) * (len(shape) - common) + splits[operand][-common:]
                     break
     return splits

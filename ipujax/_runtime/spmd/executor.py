@@ -16,7 +16,7 @@ from ipujax._compiler.tracing.equations import bytes_of, calls_host, shape_of
 from ipujax._runtime.batches import OwnRows, as_argument, on_devices
 from ipujax._runtime.devices import Spread, bytes_in, false_and_true
 from ipujax._runtime.executable import Executable, compiler_options
-from ipujax._runtime.protocol import BatchLeaves, CompiledMemory, WaitingBytes
+from ipujax._runtime.protocol import BatchLeaves, CompiledMemory, Transfers, WaitingBytes
 from ipujax._runtime.records import size_in_bytes
 from ipujax._runtime.spmd.pipeline import BATCH_SPEC, Pipeline
 from ipujax._runtime.spmd.storage import SpmdStorage, make_mesh
@@ -102,6 +102,10 @@ class SpmdExecutor:
         if constants := constant_bytes(self.program.phases.values()):
             counted["constants"] = constants
         return [counted] * pipeline.schedule.devices
+
+    def transfers(self) -> list[Transfers]:
+        offloaded = bytes_in(self.storage.stored, offloaded=True) * self.program.traced.training
+        return [Transfers(offloaded, offloaded)] * self.pacing.schedule.devices
 
     def link_bytes(self) -> dict[Link, int]:
         return {

@@ -50,13 +50,13 @@ class SpmdStorage:
         frozen: Packing | None = None,
         banding: Banding = _NO_BANDS,
     ) -> None:
-        shapes, thinly = outline.shapes, (STAGE, REPLICA) if spread.shard_optimizer_state else (STAGE,)
+        shapes = outline.shapes
         # Only bands bear on an array's placement, so without them the optimizer need not be traced.
         followed = iter(outline.followed_weights if banding.bands else ())
 
-        def place(
-            tree: chex.ArrayTree, axes: Sequence[str], weights: Iterator[int | None], name: str = ""
-        ) -> chex.ArrayTree:
+        def place(tree: chex.ArrayTree, weights: Iterator[int | None], name: str) -> chex.ArrayTree:
+            axes = (STAGE, REPLICA) if name in spread.sharded else (STAGE,)
+
             def one(leaf: jax.ShapeDtypeStruct) -> Placement:
                 bands = outline.bands_like(leaf, next(weights, None), banding)
                 return placement_on(mesh, leaf, axes, name in spread.offload, spared=bands.axis if bands else None)
@@ -64,10 +64,10 @@ class SpmdStorage:
             return jax.tree.map(one, tree)
 
         placements: TrainState[Placement] = jax.tree.map(partial(placement_on, mesh), shapes)._replace(
-            weights=place(shapes.weights, [STAGE], count()),
-            frozen=place(shapes.frozen, [STAGE], iter(())),
-            optimizer=place(shapes.optimizer, thinly, followed, "optimizer"),
-            ema=place(shapes.ema, thinly, followed, "ema"),
+            weights=place(shapes.weights, count(), "weights"),
+            frozen=place(shapes.frozen, iter(()), "weights"),
+            optimizer=place(shapes.optimizer, followed, "optimizer"),
+            ema=place(shapes.ema, followed, "ema"),
         )
         self._buffers = FrozenBuffers(frozen, mesh) if frozen and frozen.devices > 1 and shapes.frozen else None
         optimizer, self.optimizer_tree = jax.tree.flatten(placements.optimizer)

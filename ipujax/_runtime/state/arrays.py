@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 Region = tuple[slice, ...]
 Array = TypeVar("Array", jax.Array, np.ndarray)
 
+HOST_MEMORY = "pinned_host"
 ALIGNMENT = 64  # a CPU device uses a NumPy array at such an address where it lies, and copies any other
 
 
@@ -106,6 +107,11 @@ class Placement:
     @property
     def bytes_per_device(self) -> int:
         return prod(self.sharding.shard_shape(self.stored.shape)) * self.stored.dtype.itemsize
+
+    def moved(self, to_host: bool) -> "Placement":
+        """The same, in the host's memory or else the device's."""
+        sharding = NamedSharding(self.sharding.mesh, self.sharding.spec, memory_kind=HOST_MEMORY if to_host else None)
+        return Placement(self.shape, self.stored.update(sharding=sharding), to_host)
 
     def holding(self, stored: jax.Array) -> ShardedArray:
         return ShardedArray(stored, self.shape)
