@@ -4,7 +4,9 @@ Each kind of job appears once in the program, so its size does not grow with the
 Collectives stay outside the switch, since devices take different branches.
 """
 
+from bisect import bisect_right
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, cast
 
 import chex
@@ -17,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from ipujax._compiler.program import StagedProgram
 from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.traced import Role
-from ipujax._compiler.tracing.equations import shape_of
+from ipujax._compiler.tracing.equations import bytes_of, shape_of
 from ipujax._runtime.devices import REPLICA, STAGE
 from ipujax._runtime.micro_batches import MicroBatching, Resident, Residents, Tally, of_replica
 from ipujax._runtime.records import Record
@@ -32,6 +34,7 @@ from ipujax.schedules._tasks import Phase, label_of
 
 BATCH_SPEC = P(None, REPLICA)  # leaves are [micro-batch of a replica, replica, rows, ...]
 _PACKED = (Role.WEIGHT, Role.FROZEN, Tally.TOTAL)
+_SUMS, _LEAST_SUM_BYTES = 8, 2**20
 Buffers = dict[Role | Tally, Arrays]  # for each use that is packed
 
 
@@ -139,9 +142,10 @@ class Pipeline:
         if not training:
             return tallies, []
         factor = self.batching.replica_factors(tallies)[jax.lax.axis_index(REPLICA) if self.replicas > 1 else 0]
-        totals = [total * factor.astype(total.dtype) for total in carry.totals]
         if self.replicas > 1:
-            totals = jax.lax.psum(totals, REPLICA)
+            totals = _sum_over_replicas(carry.totals, factor)
+        else:
+            totals = [total * factor.astype(total.dtype) for total in carry.totals]
         return tallies, self.gradients.banding.join(self.gradients.scatter(totals))
 
     def _from_owners(self, values: list[jax.Array], owners: list[int]) -> list[jax.Array]:
@@ -194,3 +198,14 @@ class _Packed(Workspace):
 def _record_of(values: list[jax.Array]) -> Record:
     """For one collective for each element type, rather than for each array."""
     return Record(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in values)
+
+
+def _sum_over_replicas(totals: Arrays, factor: jax.Array) -> Arrays:
+    """A sum needs a buffer beside its operand. So they go a few at a time, and each reuses the room of the one before."""
+    limit, summed, waiting = max(bytes_of(totals) / _SUMS, _LEAST_SUM_BYTES), [], list(totals)
+    while waiting:
+        count = max(bisect_right(list(accumulate(bytes_of([total]) for total in waiting)), limit), 1)
+        sums = jax.lax.psum([total * factor.astype(total.dtype) for total in waiting[:count]], REPLICA)
+        sums, waiting = jax.lax.optimization_barrier((sums, waiting[count:]))
+        summed += sums
+    return summed
