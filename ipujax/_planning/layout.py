@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from numbers import Integral, Real
+from typing import Literal
 
 import jax
 import numpy as np
@@ -28,7 +29,9 @@ class Layout:
         schedule: "grouped", "interleaved", "sequential", "gpipe", "1f1b", "zero_bubble", "dualpipe_v" or "phased".
             Or a function `(mapping, micro_batches)` that gives each device's tasks in order: see `ipujax.schedules`.
         device_mapping: The device of each stage within a replica. By default stage s is on device s.
-        recompute: Stashes only each stage's inputs, and runs its forward pass again for the backward.
+        recompute: Stashes only each stage's inputs, and runs its forward pass again for the backward. With
+            "layers" it keeps each layer's input instead, and rebuilds one layer at a time. A layer is a step of a scan
+            over stacked weights, or one of the model's repeated blocks.
         split: Places stages in spite of the model's marks: a number of stages to balance, or the weight
             paths, such as `("blocks/2", "head")`, at which the stages after the first begin.
         shard_optimizer_state: Splits optimizer state and EMA over the replicas too.
@@ -54,7 +57,7 @@ class Layout:
     replicas: int = 1
     schedule: str | ScheduleFunction = "grouped"
     device_mapping: Sequence[int] | None = None
-    recompute: bool = False
+    recompute: bool | Literal["layers"] = False
     split: int | Sequence[str] | None = None
     shard_optimizer_state: bool = False
     shard_weights: bool = False
@@ -67,7 +70,10 @@ class Layout:
     def __post_init__(self) -> None:
         check_schedule(self.schedule)
         one_of("executor", self.executor, EXECUTORS)
-        flag("recompute", self.recompute)
+        if not isinstance(self.recompute, bool) and not (
+            isinstance(self.recompute, str) and self.recompute == "layers"
+        ):
+            raise TypeError(f"recompute must be True or False, or 'layers'; got {self.recompute!r}.")
         flag("shard_optimizer_state", self.shard_optimizer_state)
         flag("shard_weights", self.shard_weights)
         tidied = {

@@ -1,13 +1,15 @@
 """Gathers what can be said about an executor before it runs."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
 
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._compiler.program import PhaseCode, StagedProgram
-from ipujax._compiler.tracing.equations import bytes_of, is_product, nested, shape_of, variables
+from ipujax._compiler.program import StagedProgram
+from ipujax._compiler.tracing.equations import body_of, bytes_of, is_product, shape_of, variables
 from ipujax._compiler.tracing.refusals import source_line
 from ipujax._planning.cost import Machine
 from ipujax._planning.layout import Layout
@@ -40,33 +42,57 @@ def predicted_costs(executor: Executor) -> Costs:
     return {phase: machine.effort_of(code) for phase, code in executor.program.phases.items()}
 
 
+class _Source(NamedTuple):
+    """Of a value: the last layer whose weights went into it, and the equation that makes it, inside any loop."""
+
+    order: int
+    layer: str = "-"
+    maker: JaxprEqn | None = None
+
+
 def largest_activations(program: StagedProgram, tied: TiedPaths) -> dict[Activation, int]:
-    """With how many alike there are."""
+    """With how many alike there are. They are those that are stashed, and any products that are larger still."""
     found = Counter[Activation]()
     for stage, names in enumerate(weight_names(program, tied)):
         code = program.phases[Phase(Kind.FORWARD, stage)]
-        layers, makers = _layers(code, names), {var: e for e in code.equations for var in e.outvars}
-        kept = [
-            var for link, atoms in code.stores.items() if link.is_stash for var in variables(atoms) if var in makers
+        sources = dict.fromkeys((*code.inputs, *(var for own in code.loads.values() for var in own)), _Source(-1))
+        of_weights = {var: layer_of(name) for var, name in names.items()}
+        _follow(code.equations, of_weights, sources, count())
+        makers = {var: own.maker for var, own in sources.items() if own.maker}
+        stashes = (atoms for link, atoms in code.stores.items() if link.is_stash)
+        kept = [var for atoms in stashes for var in variables(atoms) if var in makers]
+        largest = max(map(_size, kept), default=0)
+        passing = [
+            var for var, maker in makers.items() if is_product(maker) and var in maker.outvars and _size(var) > largest
         ]
-        passing = [var for var, equation in makers.items() if is_product(equation) or any(nested(equation))]
-        for var in sorted(kept or passing, key=lambda var: -bytes_of([shape_of(var)]))[: 8 * _LISTED]:
+        for var in sorted([*kept, *passing], key=_size, reverse=True)[: 8 * _LISTED]:
             shape, line = shape_of(var), source_line(makers[var])
-            found[Activation(bytes_of([shape]), f"{shape.dtype}{list(shape.shape)}", stage, layers[var], line)] += 1
+            found[Activation(_size(var), f"{shape.dtype}{list(shape.shape)}", stage, sources[var].layer, line)] += 1
     return dict(sorted(found.items(), key=lambda item: -item[0].size * item[1])[:_LISTED])
 
 
-def _layers(code: PhaseCode, names: Mapping[Var, str]) -> dict[Var, str]:
-    """For each value, the last layer whose weights went into it."""
-    of_weights = {var: layer_of(name) for var, name in names.items()}
-    of_data = dict.fromkeys((*code.inputs, *(v for own in code.loads.values() for v in own)), (-1, "-"))
-    for index, equation in enumerate(code.equations):
+def _size(var: Var) -> int:
+    return bytes_of([shape_of(var)])
+
+
+def _follow(
+    equations: Sequence[JaxprEqn], of_weights: dict[Var, str], sources: dict[Var, _Source], order: Iterator[int]
+) -> None:
+    """Adds each result to `sources`, and to `of_weights` too if it comes from weights alone."""
+    for equation in equations:
         operands = variables(equation.invars)
         own = [of_weights[var] for var in operands if var in of_weights]
-        earlier = [of_data[var] for var in operands if var in of_data and var not in of_weights]
+        earlier = [sources[var] for var in operands if var in sources and var not in of_weights]
         if own and not earlier:
             of_weights |= dict.fromkeys(equation.outvars, own[0])
-        elif earlier:
-            of_data |= dict.fromkeys(equation.outvars, (index, own[0]) if own else max(earlier))
-    made = (var for equation in code.equations for var in equation.outvars)
-    return {var: of_weights.get(var) or of_data.get(var, (-1, "-"))[1] for var in made}
+        latest = _Source(next(order), own[0]) if own else max(earlier, key=lambda each: each.order, default=_Source(-1))
+        sources |= dict.fromkeys(equation.outvars, latest._replace(maker=equation))
+        if equation.primitive in (primitives.scan_p, primitives.remat_p):
+            body = body_of(equation.params["jaxpr"])
+            pairs = [(a, b) for a, b in zip(equation.invars, body.invars, strict=True) if isinstance(a, Var)]
+            of_weights |= {inner: of_weights[outer] for outer, inner in pairs if outer in of_weights}
+            sources |= {inner: sources[outer]._replace(maker=None) for outer, inner in pairs if outer in sources}
+            _follow(body.eqns, of_weights, sources, order)
+            for outer, result in zip(equation.outvars, body.outvars, strict=True):
+                if isinstance(result, Var) and result in sources and sources[result].maker:
+                    sources[outer] = sources[result]

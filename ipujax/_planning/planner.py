@@ -1,7 +1,8 @@
 """Makes the executor of one traced micro-batch under any layout, choosing the cuts where the layout asks."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -60,7 +61,7 @@ class Planner:
         self.traced, self.outline, self.micro_batches = traced, outline, micro_batches
         self._aliases, self._present = aliases, present
         self._chains: dict[Machine, Chain] = {}
-        self._passes: dict[tuple[Cuts, int, str], Passes] = {}
+        self._passes: dict[tuple[Cuts, int, str, bool], Passes] = {}
 
     @cached_property
     def splitter(self) -> Splitter:
@@ -102,7 +103,7 @@ class Planner:
         schedule = make_schedule(layout.schedule, mapping, count, self.traced.training)
         if (executor := executor_of(layout)) == "auto":
             executor = self._automatic_executor(schedule, _machine(layout, stages))
-        return pacing_for(executor, schedule, layout.recompute and self.traced.training)
+        return pacing_for(executor, schedule, self.traced.training and layout.recompute)
 
     def _automatic_executor(self, schedule: Schedule, machine: Machine) -> str:
         passes = 3 if self.traced.training else 1  # a backward pass costs two forward ones
@@ -122,7 +123,11 @@ class Planner:
             partition = partition_by_marks(self.traced)
             if not self.traced.training:
                 partition = replace(partition, count=max(partition.count, at_least))
-            return self._assemble(layout, self._differentiate(partition, _platform(layout, partition.count)))
+            return self._assemble(layout, self._differentiate(partition, layout))
+        if self.splitter.traced is not self.traced and not self._can_split(layout.split):
+            as_written = Planner(self.traced, self.outline, self._aliases, self.micro_batches, self._present)
+            as_written.splitter = Splitter(self.traced, self._aliases, as_written=True)
+            return as_written.build(layout, at_least, budgeted)
         if not isinstance(layout.split, int):
             cuts = self.splitter.cuts_at(layout.split)
             if self.traced.training and cuts and self._has_no_work_before(cuts[0]):
@@ -138,6 +143,14 @@ class Planner:
             if verdict is None or verdict.fits:
                 break
         return executor  # if none fits, the smallest
+
+    def _can_split(self, split: int | Sequence[str]) -> bool:
+        """With a model's calls side by side, a split may have no room that it has with one after the other."""
+        if isinstance(split, int):
+            return split <= len(self.starts)
+        with suppress(ValueError):
+            return bool(self.splitter.cuts_at(split))
+        return False
 
     def _has_no_work_before(self, cut: Cut) -> bool:
         return cut == min(self.splitter.reads) and not flops(self.splitter.equations[: cut.equation])
@@ -156,13 +169,14 @@ class Planner:
             )
 
     def build_at(self, layout: Layout, cuts: Cuts, stages: int) -> Executor:
-        platform = _platform(layout, stages)
-        if (key := (cuts, stages, platform)) not in self._passes:
-            self._passes[key] = self._differentiate(self.splitter.partition(cuts, stages), platform)
+        if (key := (cuts, stages, _platform(layout, stages), layout.recompute == "layers")) not in self._passes:
+            self._passes[key] = self._differentiate(self.splitter.partition(cuts, stages), layout)
         return self._assemble(layout, self._passes[key])
 
-    def _differentiate(self, partition: Partition, platform: str) -> Passes:
-        return Passes(partition.traced, differentiate(partition, partial(self._rewrite, platform)))
+    def _differentiate(self, partition: Partition, layout: Layout) -> Passes:
+        rewrite = partial(self._rewrite, _platform(layout, partition.count))
+        by_layer = self.traced.training and layout.recompute == "layers"
+        return Passes(partition.traced, differentiate(partition, rewrite, by_layer))
 
     def _rewrite(self, platform: str, flat: FlatJaxpr) -> FlatJaxpr:
         precision = self.outline.rule.precision

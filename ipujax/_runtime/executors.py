@@ -9,7 +9,7 @@ from ipujax._runtime.devices import Spread, available_devices, choose_devices, o
 from ipujax._runtime.mpmd.dispatcher import DispatchOrder
 from ipujax._runtime.mpmd.executor import MpmdExecutor
 from ipujax._runtime.mpmd.storage import MpmdStorage
-from ipujax._runtime.protocol import Executor, Pacing
+from ipujax._runtime.protocol import Executor, Pacing, Recompute
 from ipujax._runtime.spmd.executor import SpmdExecutor
 from ipujax._runtime.spmd.storage import SpmdStorage, make_mesh
 from ipujax._runtime.spmd.ticks import LockStep
@@ -43,7 +43,7 @@ def require_suitable(executor: str, outline: StateOutline) -> None:
         )
 
 
-def pacing_for(executor: str, schedule: Schedule, recompute: bool) -> Pacing:
+def pacing_for(executor: str, schedule: Schedule, recompute: Recompute) -> Pacing:
     """With no model to decide, "auto" is lock-step."""
     return _PACINGS.get(executor, LockStep)(schedule, recompute)
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import chex
 import jax
@@ -23,6 +23,7 @@ from ipujax.schedules._simulation import Costs, Span, without_barriers
 from ipujax.schedules._tasks import Job, Kind, Link, Orders, Phase, Task
 
 BatchLeaves = Sequence[np.ndarray | jax.Array]  # the leaves of one batch
+Recompute = bool | Literal["layers"]
 
 
 class CompiledMemory(NamedTuple):
@@ -63,7 +64,8 @@ class Pacing(ABC):
         description: Completes the caption "As run, ...".
         dispatches: How many programs the host starts for an update's tasks.
         fused: The phases that run as one job, so that nothing waits between them.
-        recomputed: The stages that run their forward pass a second time. A fused one has no stash to save.
+        recomputed: The stages that run their forward pass a second time. A fused one has no stash to save, so it
+            does that only by layer.
     """
 
     executor: ClassVar[str]
@@ -72,10 +74,11 @@ class Pacing(ABC):
     dispatches: int
 
     def __init__(
-        self, schedule: Schedule, steps: Mapping[Task, int], fused: tuple[Phase, ...], recompute: bool
+        self, schedule: Schedule, steps: Mapping[Task, int], fused: tuple[Phase, ...], recompute: Recompute
     ) -> None:
         self.schedule, self.fused = schedule, fused
-        self.recomputed = set(range(schedule.stages) if recompute else ()) - {phase.stage for phase in fused}
+        self.recomputed = set(range(schedule.stages) if recompute else ())
+        self.recomputed -= {phase.stage for phase in fused if recompute != "layers"}
         by_step: dict[int, list[Job]] = defaultdict(list)
         for task in chain(*schedule.orders):
             phases = fused if task.phase in fused else (task.phase,)

@@ -193,7 +193,7 @@ class CallWatcher(TorchFunctionMode):
                 self._check_function(frame.f_locals["cls"], frame.f_locals["args"], frames[depth:])
             if self._training and code.co_name == "checkpoint" and code.co_filename == torch.utils.checkpoint.__file__:
                 warnings.warn(
-                    "The module uses torch.utils.checkpoint, which saves no memory here. Use Layout(recompute=True), "
+                    "The module uses torch.utils.checkpoint, which saves no memory here. Use Layout(recompute='layers'), "
                     "or ipujax.checkpoint on the tensors to keep.",
                     stacklevel=1,
                 )
@@ -208,7 +208,7 @@ class CallWatcher(TorchFunctionMode):
             "(2 * x).detach() - x reverses a gradient."
         )
         if function.__name__ == "CheckpointFunction":
-            way_out = "Turn gradient checkpointing off, and use Layout(recompute=True)."
+            way_out = "Turn gradient checkpointing off, and use Layout(recompute='layers')."
         elif function.__name__ == "BackwardHookFunction":
             way_out = NO_HOOKS
         what = f"uses the autograd.Function {function.__name__}, whose backward would never run"

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._compiler.marks import CHECKPOINT
 from ipujax._compiler.partitioning.partition import Partition
+from ipujax._compiler.partitioning.reads import WeightReads
+from ipujax._compiler.partitioning.stretches import LayerFinder, Rebuilt, Stretch, between_marks, step_by_step
 from ipujax._compiler.traced import Role, Traced
 from ipujax._compiler.tracing.equations import (
     Atom,
     FlatJaxpr,
     Values,
+    bind,
     free_variables,
-    is_named,
     needed_for,
     read,
     run,
@@ -32,12 +32,14 @@ class Stage:
     Attributes:
         equations: Its own, and the floating ones that they need.
         floating: The floating ones among them.
+        stretches: The others, if the backward pass is to rebuild them.
         sent: The message to the next stage. The last stage has the traced program's outputs here.
         writes: New values of the running state that this stage keeps.
     """
 
     equations: list[JaxprEqn]
     floating: list[JaxprEqn]
+    stretches: list[Stretch]
     received: list[Var]
     sent: Sequence[Atom]
     writes: dict[int, Atom]
@@ -46,33 +48,32 @@ class Stage:
     def outputs(self) -> list[Atom]:
         return [*self.sent, *self.writes.values()]
 
-    @property
-    def has_checkpoints(self) -> bool:
-        return any(is_named(equation, CHECKPOINT) for equation in self.equations)
-
     def compute(self, values: Values) -> list[jax.Array]:
         """The outputs, given the stage's free variables."""
-        if not self.has_checkpoints:
+        if not self.stretches:
             run(self.equations, values)
             return read(values, self.outputs)
-        floating = set(map(id, self.floating))
-        own = [equation for equation in self.equations if id(equation) not in floating]
-        last_read = {var: i for i, equation in enumerate(own) for var in variables(equation.invars)}
-        outputs, done = set(variables(self.outputs)), 0
-        for _, group in groupby(own, key=lambda equation: is_named(equation, CHECKPOINT)):
-            stretch = list(group)
-            done += len(stretch)
-            kept = [v for e in stretch for v in e.outvars if v in outputs or last_read.get(v, -1) >= done]
-            marks = is_named(stretch[0], CHECKPOINT)
-            stretch = needed_for(self.floating, free_variables(stretch)) + stretch
-            flat = FlatJaxpr(free_variables(stretch), list(kept), stretch, {})
-            function = flat if marks else jax.checkpoint(flat.__call__)
-            values.update(zip(kept, function(*read(values, flat.inputs)), strict=True))
+        last_stretch = {
+            v: i for i, own in enumerate(self.stretches) for e in own.equations for v in variables(e.invars)
+        }
+        last_stretch |= dict.fromkeys(variables(self.outputs), len(self.stretches))
+        for index, (own, rebuilt) in enumerate(self.stretches):
+            floating = needed_for(self.floating, free_variables(own))
+            if rebuilt is Rebuilt.WHOLE:
+                kept = [var for equation in own for var in equation.outvars if last_stretch.get(var, index) > index]
+                flat = FlatJaxpr(free_variables(floating + own), list(kept), floating + own, {})
+                values.update(zip(kept, jax.checkpoint(flat.__call__)(*read(values, flat.inputs)), strict=True))
+            else:
+                run(floating, values)
+                run(own, values, step_by_step if rebuilt is Rebuilt.BY_STEP else bind)
         run(needed_for(self.floating, self.outputs), values)
         return read(values, self.outputs)
 
 
-def cut(traced: Traced, partition: Partition) -> list[Stage]:
+def cut(traced: Traced, partition: Partition, by_layer: bool = False) -> list[Stage]:
+    """With `by_layer`, each layer is a stretch."""
+    floats = [stage is None for stage in partition.stages]
+    layers = LayerFinder(WeightReads(traced, partition.equations, floats)) if by_layer else None
     placed = list(zip(partition.equations, partition.stages, strict=True))
     made_in = {var: stage for equation, stage in placed if stage is not None for var in equation.outvars}
     owners = _state_owners(traced, partition, made_in)
@@ -86,7 +87,9 @@ def cut(traced: Traced, partition: Partition) -> list[Stage]:
         equations = needed_for(candidates, outputs, effects=True)
         floating = [e for e in equations if not e.effects and e.outvars[0] not in made_in]
         received = [var for var in free_variables(equations, outputs) if made_in.get(var, index) < index]
-        stages.append(Stage(equations, floating, received, sent, writes))
+        own = [e for e in equations if e.effects or e.outvars[0] in made_in]
+        stretches = layers.stretches(own, outputs) if layers else between_marks(own)
+        stages.append(Stage(equations, floating, stretches, received, sent, writes))
         sent = received
     return stages[::-1]
 

@@ -14,11 +14,12 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipujax._compiler.marks import runs_in_segments
-from ipujax._compiler.partitioning.layers import cut_scan, window_of_steps, windows_behind
+from ipujax._compiler.partitioning.layers import cut_scan, window_of_steps
 from ipujax._compiler.partitioning.partition import Partition, live_equations, settle, unseen_equations
-from ipujax._compiler.stacks.bands import Window
+from ipujax._compiler.partitioning.reads import Use, WeightReads
+from ipujax._compiler.partitioning.twins import side_by_side
 from ipujax._compiler.traced import Role, Traced
-from ipujax._compiler.tracing.equations import Atom, reduces_to_scalar, scan_operands, shape_of, variables
+from ipujax._compiler.tracing.equations import Atom, scan_operands, shape_of, variables
 from ipujax._util.names import is_under, parent_of
 
 _LOOPS = (primitives.scan_p, primitives.while_p, primitives.cond_p, primitives.remat_p)
@@ -32,21 +33,6 @@ class Cut(NamedTuple):
     step: int = 0
 
 
-class Use(NamedTuple):
-    """A weight that is read, with the layer's number if it is one layer of a stack."""
-
-    name: str
-    layer: int | None = None
-
-    @property
-    def paths(self) -> list[str]:
-        """Ways to name it in `split`, the likeliest first."""
-        if self.layer is None:
-            return [parent_of(self.name) or self.name, self.name]
-        parts = self.name.split("/")
-        return [f"{'/'.join(parts[:length])}/{self.layer}" for length in range(1, len(parts) + 1)]
-
-
 class StateSpan(NamedTuple):
     """The equations, by index, that must share a stage because the next micro-batch reads what this one writes."""
 
@@ -58,59 +44,22 @@ class StateSpan(NamedTuple):
 class Splitter:
     """Finds the places where a program can be cut, by following which weights each equation reads.
 
-    Work on weights alone counts as part of the equation that first combines its result with the data.
+    Args:
+        as_written: Whether the calls of a model that is called twice stay one after the other.
 
     Attributes:
         reads: The weights that are read at each place, for the places that read any, in order.
     """
 
-    def __init__(self, traced: Traced, aliases: Mapping[str, set[str]]) -> None:
-        self.traced, self.aliases = traced, aliases
-        self.equations, floats = live_equations(traced)
-        self._names = traced.weight_names(traced.inputs)
-        self._dimensions = {name: shape_of(var).ndim for var, name in self._names.items()}
-        self._makers: dict[Var, JaxprEqn] = {}  # of the values that are computed from weights alone
-        self._uses: dict[tuple[Var, Window | None], list[Use]] = {}
+    def __init__(self, traced: Traced, aliases: Mapping[str, set[str]], as_written: bool = False) -> None:
+        self.traced, followers = (traced, set[int]()) if as_written else side_by_side(traced)
+        self.aliases, (self.equations, floats) = aliases, live_equations(self.traced)
+        weights = WeightReads(self.traced, self.equations, floats)
+        self._names, self._dimensions, self._uses_of = weights.names, weights.dimensions, weights.uses_of
         self.reads: dict[Cut, list[Use]] = {}
         for index, equation in enumerate(self.equations):
-            if not floats[index]:
-                self.reads |= {Cut(index, step): own for step, own in enumerate(self._uses_by_step(equation)) if own}
-            elif not reduces_to_scalar(equation):
-                self._makers |= dict.fromkeys(equation.outvars, equation)
-                for var in equation.outvars:  # now, so that a long chain of them needs no deep recursion
-                    self._uses_of(var, None)
-
-    def _uses_of(self, var: Var, window: Window | None) -> list[Use]:
-        if var in self._names:
-            return [Use(self._names[var], window.start if window and window.stop == window.start + 1 else None)]
-        if var in self._makers and (var, window) not in self._uses:
-            behind = windows_behind(self._makers[var], var, window)
-            self._uses[var, window] = list(dict.fromkeys(use for source in behind for use in self._uses_of(*source)))
-        return self._uses.get((var, window), [])
-
-    def _uses_by_step(self, equation: JaxprEqn) -> list[list[Use]]:
-        """One list, unless the equation scans over stacked layers."""
-        whole = list(dict.fromkeys(use for var in variables(equation.invars) for use in self._uses_of(var, None)))
-        if equation.primitive is not primitives.scan_p:
-            return [whole]
-        stacked = [
-            var for var in variables(scan_operands(equation, equation.invars).stacked) if self._uses_of(var, None)
-        ]
-        windows = [
-            window_of_steps(equation, step, step + 1) for step in range(equation.params["length"] * bool(stacked))
-        ]
-        steps = [
-            [use for var in stacked for use in self._uses_of(var, window) if use.layer is not None]
-            for window in windows
-        ]
-        layered = {use.name for use in steps[0]} if steps else set()
-        shared = [use for use in whole if use.name not in layered]
-        # A recurrent layer may take a table with a row for each step, but its matrices are the same in all.
-        by_step = {use.name for var in stacked for use in self._uses_of(var, None)}
-        is_recurrent = any(self._dimensions[use.name] > 1 for use in shared if use.name not in by_step) and all(
-            self._dimensions[name] < 3 for name in layered
-        )
-        return [whole] if not layered or is_recurrent else [[*steps[0], *shared], *steps[1:]]
+            if not floats[index] and id(equation) not in followers:
+                self.reads |= {Cut(index, step): own for step, own in enumerate(weights.by_step(equation)) if own}
 
     def partition(self, cuts: Sequence[Cut], count: int) -> Partition:
         equations, stage_of = [], dict[int, int]()
@@ -273,7 +222,7 @@ class Splitter:
         if runs_in_segments(loop):
             return (
                 "A scan with checkpoints runs in segments, and cannot be cut. Use checkpoints=0, and save the memory "
-                "with jax.checkpoint around its body, or with Layout(recompute=True)."
+                "with jax.checkpoint around its body, or with Layout(recompute='layers')."
             )
         if all(use.layer is not None for var in stacked for use in self._uses_of(var, window_of_steps(loop, 0, 1))):
             return (

@@ -36,18 +36,20 @@ class Differentiated:
     checkpointed: bool = False
 
 
-def differentiate(partition: Partition, rewrite: Callable[[FlatJaxpr], FlatJaxpr] | None) -> list[Differentiated]:
+def differentiate(
+    partition: Partition, rewrite: Callable[[FlatJaxpr], FlatJaxpr] | None, by_layer: bool = False
+) -> list[Differentiated]:
     """Every stage's passes. `rewrite` sees both together, so it needs no derivative rules.
 
     With no `rewrite` the passes are only to be measured. Stages that are alike then share one trace, and so its
-    constants and source lines.
+    constants and source lines. With `by_layer`, the backward pass rebuilds one layer at a time.
     """
     traces: dict[Hashable, FlatJaxpr] = {}
     traced = partition.traced
     smooth = carrying_gradient(traced, partition) if traced.training else set()
     seeded = [traced.result_count] if traced.training else []  # the outputs that a gradient comes back for
     passes = []
-    for index, stage in reversed(list(enumerate(cut(traced, partition)))):
+    for index, stage in reversed(list(enumerate(cut(traced, partition, by_layer)))):
         both, seeded = _trace_stage(traced, stage, index, partition.count, smooth, seeded, rewrite, traces)
         passes.append(both)
     return passes[::-1]
@@ -135,7 +137,7 @@ def _trace_stage(
         gradients={traced.inputs[var].position: gradients[var] for var in direct if var in gradients},
         gradient_weight=weight[0] if weight else None,
     )
-    return Differentiated(forward, backward, stage.has_checkpoints), returned
+    return Differentiated(forward, backward, bool(stage.stretches)), returned
 
 
 def _message(kind: Kind, sender: int, receiver: int) -> Link:

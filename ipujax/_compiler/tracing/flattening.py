@@ -6,6 +6,7 @@ from itertools import compress
 from typing import NamedTuple
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, primitives
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -102,6 +103,30 @@ def inlined(
         return equation.replace(invars=list(map(renamed, equation.invars)), source_info=source)
 
     return list(map(moved, flat.equations)), renamed(flat.outputs[0])
+
+
+def in_place_of(
+    function: Callable[..., Sequence[jax.Array]], operands: Sequence[Var], results: Sequence[Var], like: JaxprEqn
+) -> list[JaxprEqn]:
+    """The equations that define `results` as `function(*operands)`, with the source line of `like`."""
+    flat = trace(function, [shape_of(var, keep_weak_type=True) for var in operands])
+    assert not flat.constants, "the function made a constant array, which equations alone cannot hold"
+    names: dict[Var, Var] = dict(zip(flat.inputs, operands, strict=True))
+    made, copies = {var for equation in flat.equations for var in equation.outvars}, []
+    for output, result in zip(flat.outputs, results, strict=True):
+        if isinstance(output, Var) and output in made and output not in names:
+            names[output] = result
+        else:  # an operand, a literal or another result
+            [copy], _ = inlined(lambda x: checkpoint_name(x, "copy"), [output], like)
+            copies.append(copy.replace(outvars=[result]))
+    return [
+        equation.replace(
+            invars=[names.get(atom, atom) if isinstance(atom, Var) else atom for atom in equation.invars],
+            outvars=[names.get(var, var) for var in equation.outvars],
+            source_info=like.source_info,
+        )
+        for equation in (*flat.equations, *copies)
+    ]
 
 
 def _has_marks(equation: JaxprEqn) -> bool:

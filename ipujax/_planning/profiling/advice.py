@@ -13,7 +13,7 @@ from ipujax._compiler.tracing.equations import is_product
 from ipujax._planning.balance import Chain, Layers
 from ipujax._planning.candidates import OVERLAPPING_SCHEDULES
 from ipujax._planning.cost import Machine, flops
-from ipujax._planning.layout import Layout
+from ipujax._planning.layout import Layout, spread_of
 from ipujax._planning.planner import Planner
 from ipujax._planning.profiling.recomputation import repeated_shares
 from ipujax._planning.reports.bars import Activity
@@ -109,7 +109,8 @@ class _Adviser:
 
     def _changes_of_options(self) -> Iterator[Change]:
         measured, layout, pacing, schedule = self._measured, self._layout, self._pacing, self._pacing.schedule
-        if any(share.by_layout > share.by_checkpoints for share in repeated_shares(self._executor).values()):
+        shares = repeated_shares(self._executor).values()
+        if layout.recompute == "layers" or any(share.by_layout > share.by_checkpoints for share in shares):
             yield self._paced(pacing_for(pacing.executor, schedule, False), "recompute=False, if the stash fits")
         # A rough guess: half of the optimizer's time goes with its state, and half with the weights and gradients.
         shapes = self._planner.outline.shapes
@@ -117,12 +118,13 @@ class _Adviser:
         on_state = has_state * measured.share(Activity.UPDATE) / 2
         if layout.offload:
             yield Change(on_state, "offload=(), if the state fits")
-        if not layout.shard_optimizer_state:
+        if not spread_of(layout).sharded:
             yield Change(on_state * (1 - 1 / layout.replicas), "shard_optimizer_state=True")
         task_seconds = sum(measured.stage_seconds) / sum(map(len, schedule.orders))
         is_short = task_seconds < _SHORT_TASK * self._machine.seconds_per_dispatch
         host = measured.share(Activity.HOST, Activity.TRANSFER)
-        if not pacing.is_one_program and not layout.stage_mesh and is_short and host > _LARGE_SHARE:
+        has_choice = not (layout.stage_mesh or spread_of(layout).streams)
+        if not pacing.is_one_program and has_choice and is_short and host > _LARGE_SHARE:
             other = pacing_for(executor_with(one_program=True), schedule, layout.recompute)
             gain, words = self._paced(
                 other, f"executor={other.executor!r}, as the tasks are too short to hide the host"

@@ -22,7 +22,7 @@ from ipujax._runtime.mpmd.moves import Held, Slot, Stored
 from ipujax._runtime.mpmd.programs import Program
 from ipujax._runtime.mpmd.residents import ResidentPlacements
 from ipujax._runtime.mpmd.storage import MpmdStorage
-from ipujax._runtime.protocol import BatchLeaves, Pacing
+from ipujax._runtime.protocol import BatchLeaves, Pacing, Recompute
 from ipujax._runtime.state.train_state import Leaf, TrainState
 from ipujax._runtime.state.update_rule import Arrays, BatchOutcome, State, UpdateRule
 from ipujax.schedules._schedule import Schedule
@@ -42,7 +42,7 @@ class DispatchOrder(Pacing):
     is_one_program = False
     description = "with each device waiting only for its inputs"
 
-    def __init__(self, schedule: Schedule, recompute: bool) -> None:
+    def __init__(self, schedule: Schedule, recompute: Recompute) -> None:
         forward, backward = Phase(Kind.FORWARD, schedule.stages - 1), Phase(Kind.BACKWARD, schedule.stages - 1)
         followers = dict(pairwise(schedule.orders[schedule.mapping[-1]]))
         turns = all(followers.get(Task(*forward, m)) == Task(*backward, m) for m in range(schedule.micro_batches))

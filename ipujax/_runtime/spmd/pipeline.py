@@ -201,11 +201,12 @@ def _record_of(values: list[jax.Array]) -> Record:
 
 
 def _sum_over_replicas(totals: Arrays, factor: jax.Array) -> Arrays:
-    """A sum needs a buffer beside its operand. So they go a few at a time, and each reuses the room of the one before."""
-    limit, summed, waiting = max(bytes_of(totals) / _SUMS, _LEAST_SUM_BYTES), [], list(totals)
+    """A sum needs room beside its operand. So they go a few at a time, and each takes the room of the ones before."""
+    sizes = [total.size * total.dtype.itemsize for total in totals]
+    limit, summed, waiting = max(sum(sizes) / _SUMS, _LEAST_SUM_BYTES), list[jax.Array](), totals
     while waiting:
-        count = max(bisect_right(list(accumulate(bytes_of([total]) for total in waiting)), limit), 1)
+        count = max(bisect_right(list(accumulate(sizes[len(summed) :])), limit), 1)
         sums = jax.lax.psum([total * factor.astype(total.dtype) for total in waiting[:count]], REPLICA)
-        sums, waiting = jax.lax.optimization_barrier((sums, waiting[count:]))
+        sums, waiting = jax.lax.optimization_barrier((sums, waiting[count:])) if waiting[count:] else (sums, [])
         summed += sums
     return summed

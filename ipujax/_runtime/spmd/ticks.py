@@ -10,7 +10,7 @@ from heapq import heappop, heappush
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from ipujax._runtime.protocol import Pacing
+from ipujax._runtime.protocol import Pacing, Recompute
 from ipujax.schedules._orders import one_f_one_b
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._simulation import Costs, Span
@@ -37,9 +37,9 @@ class LockStep(Pacing):
     is_one_program = True
     dispatches = 1
 
-    def __init__(self, schedule: Schedule, recompute: bool = False) -> None:
+    def __init__(self, schedule: Schedule, recompute: Recompute = False) -> None:
         tick_of = _tick_of_each_task(schedule)
-        super().__init__(schedule, tick_of, _fusable(schedule, tick_of, recompute), recompute)
+        super().__init__(schedule, tick_of, _fusable(schedule, tick_of, bool(recompute)), recompute)
         by_device = (groupby(jobs, lambda job: schedule.mapping[job.phases[0].stage]) for jobs in self.rounds)
         self.ticks = [{device: list(jobs) for device, jobs in own} for own in by_device]
         self.description = f"in {len(self.ticks)} lock-step ticks"
