@@ -14,6 +14,7 @@ Each example in the docstrings goes on from this one:
 """
 
 from ipujax import callbacks, data, metrics, models, nn, optim, schedules
+from ipujax._compiler.gathering import whole_batch
 from ipujax._compiler.marks import checkpoint, scan, stage
 from ipujax._compiler.precision import Precision
 from ipujax._planning.gpus import describe_gpus
@@ -51,4 +52,5 @@ __all__ = [
     "scan",
     "schedules",
     "stage",
+    "whole_batch",
 ]

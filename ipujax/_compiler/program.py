@@ -1,7 +1,7 @@
 """What the compiler makes and an executor runs: the code of every phase, which is one pass through one stage."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -104,6 +104,18 @@ class Advanced(NamedTuple):
     counters: dict[int, jax.Array]  # by position, a stack of each counter's value at the start of every micro-batch
 
 
+class Rehearsal(NamedTuple):
+    """The forward pass that comes first if the loss uses `whole_batch`.
+
+    Attributes:
+        exchange: From its results, stacked by micro-batch, and the loss scale, to the inputs that the real passes then
+            read. The seeds are stacked too.
+    """
+
+    program: "StagedProgram"
+    exchange: Callable[[Sequence[jax.Array], jax.Array], dict[Input, jax.Array]]
+
+
 @dataclass(frozen=True)
 class StagedProgram:
     """One micro-batch's computation, cut into stages. It knows nothing of devices or of the order of tasks.
@@ -115,6 +127,7 @@ class StagedProgram:
 
     traced: Traced
     phases: dict[Phase, PhaseCode]
+    rehearsal: Rehearsal | None = None
 
     @property
     def last_forward(self) -> PhaseCode:

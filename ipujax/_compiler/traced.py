@@ -13,6 +13,7 @@ from ipujax._compiler.fusible import keeping_fusibles
 from ipujax._compiler.stacks.bands import Banding
 from ipujax._compiler.tracing.equations import Atom, FlatJaxpr, needed_for, nested, read, shape_of, variables
 from ipujax._compiler.tracing.flattening import flatten, prune
+from ipujax._compiler.tracing.gathered import with_gathered_inputs
 from ipujax._compiler.tracing.meshes import trace_on_its_mesh, without_meshes
 from ipujax._compiler.tracing.refs import without_refs
 from ipujax._compiler.tracing.refusals import refuse_unsupported
@@ -29,11 +30,13 @@ class Role(StrEnum):
     COUNTER = "counter"  # state that advances whatever the data is: random counters, step counts
     RUNNING = "running"  # state that follows the data: BatchNorm's statistics
     LOSS_SCALE = "loss scale"
+    GATHERED = "gathered"  # a result of `whole_batch`
+    SEED = "seed"  # the gradient for the micro-batch's own rows in such a result
 
 
 class Input(NamedTuple):
     role: Role
-    position: int  # among the weights, the frozen weights, the batch's leaves or the state
+    position: int  # among the weights, the frozen weights, the batch's leaves, the state or the gathered arrays
 
 
 class Arguments(NamedTuple, Generic[Leaf]):
@@ -172,6 +175,10 @@ def trace_micro_batch(
     inputs |= {var: Input(Role.BATCH, i) for i, var in enumerate(own.batch)}
     for i, var in enumerate(own.state):
         inputs[var] = Input(Role.COUNTER if i in counters else Role.RUNNING if i in writes else Role.FIXED, i)
+
+    flat, gathered = with_gathered_inputs(flat)
+    for i, (rows, seed) in enumerate(gathered):
+        inputs |= {rows: Input(Role.GATHERED, i), seed: Input(Role.SEED, i)}
 
     ticking, sources = prune(flat.equations, [changed[i] for i in counters])
     ticking = without_meshes(ticking)

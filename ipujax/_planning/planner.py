@@ -12,9 +12,10 @@ import numpy as np
 from ipujax._compiler.partitioning.partition import Partition, partition_by_marks
 from ipujax._compiler.partitioning.split import Cut, Splitter
 from ipujax._compiler.phases.derivatives import Differentiated, differentiate
+from ipujax._compiler.phases.rehearsal import rehearsal_for
 from ipujax._compiler.phases.slicing import slice_phases
 from ipujax._compiler.precision import overflow_in_training
-from ipujax._compiler.program import StagedProgram
+from ipujax._compiler.program import Rehearsal, StagedProgram
 from ipujax._compiler.rewrites.autodiff import merge_repeated_outputs, pin_compared_values
 from ipujax._compiler.rewrites.dense_gradients import orient_gradients
 from ipujax._compiler.rewrites.precision import apply_overflow, apply_precision
@@ -39,6 +40,7 @@ Cuts = tuple[Cut, ...]
 class Passes(NamedTuple):
     traced: Traced  # with its scans and stacked arrays cut
     stages: list[Differentiated]
+    rehearsal: Rehearsal | None
 
 
 class Planner:
@@ -176,7 +178,7 @@ class Planner:
     def _differentiate(self, partition: Partition, layout: Layout) -> Passes:
         rewrite = partial(self._rewrite, _platform(layout, partition.count))
         by_layer = self.traced.training and layout.recompute == "layers"
-        return Passes(partition.traced, differentiate(partition, rewrite, by_layer))
+        return Passes(partition.traced, differentiate(partition, rewrite, by_layer), rehearsal_for(partition, rewrite))
 
     def _rewrite(self, platform: str, flat: FlatJaxpr) -> FlatJaxpr:
         precision = self.outline.rule.precision
@@ -188,7 +190,7 @@ class Planner:
     def _assemble(self, layout: Layout, passes: Passes) -> Executor:
         pacing = self.pacing(layout, len(passes.stages))
         phases = slice_phases(passes.stages, pacing.recomputed, pacing.schedule.splits_backward)
-        program = StagedProgram(passes.traced, phases)
+        program = StagedProgram(passes.traced, phases, passes.rehearsal)
         _check_order_of_state(program, pacing.schedule)
         return make_executor(program, pacing, self.outline, spread_of(layout), self._present)
 

@@ -7,7 +7,7 @@ micro-batch. The residents that jobs change are the *tallies*: the gradient tota
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from ipujax._adapters.protocol import ModelArrays
 from ipujax._compiler.program import StagedProgram
 from ipujax._compiler.stacks.bands import Origin
-from ipujax._compiler.traced import Role, of_role
+from ipujax._compiler.traced import Input, Role, of_role
 from ipujax._compiler.tracing.equations import shape_of
 from ipujax._runtime.state.update_rule import Arrays, BatchOutcome
 from ipujax.optim._accumulate import add_gradient, final_factor
@@ -44,14 +44,19 @@ class Resident(NamedTuple):
     @property
     def is_shared(self) -> bool:
         """Whether all replicas have the same. Otherwise each has its own, along a first axis."""
-        return self.use in (Role.WEIGHT, Role.FROZEN, Role.FIXED, Role.LOSS_SCALE)
+        return self.use in (Role.WEIGHT, Role.FROZEN, Role.FIXED, Role.LOSS_SCALE, Role.GATHERED)
 
     @property
     def role_in_model(self) -> Role | None:
         """That of the model's array which it is stored like, if any. A gradient total is stored like its weight."""
         if isinstance(self.use, Tally):
             return Role.WEIGHT if self.use is Tally.TOTAL else None
-        return None if self.use in (Role.COUNTER, Role.LOSS_SCALE) else self.use
+        return self.use if self.use in (Role.WEIGHT, Role.FROZEN, Role.FIXED, Role.RUNNING) else None
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether it has an entry for each of a replica's micro-batches."""
+        return self.use in (Role.COUNTER, Role.SEED, Tally.RESULT)
 
 
 Residents = dict[Resident, jax.Array]
@@ -67,6 +72,7 @@ class MicroBatching:
     def __init__(self, program: StagedProgram, schedule: Schedule, replicas: int, reduction: str) -> None:
         self.program, self.mapping, self.replicas = program, schedule.mapping, replicas
         self._count, self._reduction, self._traced = schedule.micro_batches, reduction, program.traced
+        self._schedule = schedule
         adders: dict[Resident, list[Phase]] = defaultdict(list)
         for phase in program.phases:
             for total in self.totals_of(phase):
@@ -76,6 +82,10 @@ class MicroBatching:
         last = program.last_forward
         self._results, self._result_tree = jax.tree.flatten((last.results, last.weighting))
         self.results = [Resident(self.mapping[-1], Tally.RESULT, index) for index in range(len(self._results))]
+
+    def for_program(self, program: StagedProgram) -> "MicroBatching":
+        """For another program with the same stages."""
+        return MicroBatching(program, self._schedule, self.replicas, self._reduction)
 
     def totals_of(self, phase: Phase) -> list[Resident]:
         return [Resident(self.mapping[phase.stage], Tally.TOTAL, i) for i in self.program.phases[phase].gradients]
@@ -103,8 +113,11 @@ class MicroBatching:
             return jax.ShapeDtypeStruct(leaf.shape, wide_type(leaf.dtype)) if use is Tally.TOTAL else leaf
         if use in (Role.LOSS_SCALE, Tally.SEEN):
             return jax.ShapeDtypeStruct((), jnp.float32 if use is Role.LOSS_SCALE else jnp.result_type(float))
-        one = shapes.state[position] if use is Role.COUNTER else shape_of(self._results[position])
-        return jax.ShapeDtypeStruct((self._count, *one.shape), one.dtype)
+        if use is Role.GATHERED or use is Role.SEED:
+            [one] = [shape_of(var) for var, own in self._traced.with_role(use).items() if own == position]
+        else:
+            one = shapes.state[position] if use is Role.COUNTER else shape_of(self._results[position])
+        return jax.ShapeDtypeStruct((self._count, *one.shape), one.dtype) if resident.is_stacked else one
 
     def origin_of(self, resident: Resident) -> tuple[Role, Origin]:
         """Which of the state's arrays it is, or is a band of."""
@@ -112,16 +125,28 @@ class MicroBatching:
         return resident.role_in_model, of_role(self._traced.banding, resident.role_in_model).origins[resident.position]
 
     def first_values(
-        self, residents: Iterable[Resident], inputs: ModelArrays[jax.Array], loss_scale: jax.Array
+        self,
+        residents: Iterable[Resident],
+        inputs: ModelArrays[jax.Array],
+        loss_scale: jax.Array,
+        exchanged: Mapping[Input, jax.Array],
     ) -> Residents:
-        """Those residents as the batch begins, from `TrainState.program_inputs`."""
+        """Those residents as the batch begins, from `TrainState.program_inputs` and what a rehearsal has `exchanged`.
+
+        Without the latter they are zeros, which is enough to time a phase.
+        """
         counters = self.program.advance_counters(inputs.state, self._count * self.replicas).counters
+        given: dict[tuple[Role | Tally, int], jax.Array] = {(Role.COUNTER, i): each for i, each in counters.items()}
+        given.update(exchanged.items())
 
         def first(resident: Resident) -> jax.Array:
-            if resident.use is Role.COUNTER:
-                each = counters[resident.position]
-                return each.reshape(self._count, self.replicas, *each.shape[1:]).swapaxes(0, 1)
-            if isinstance(resident.use, Tally):
+            if (each := given.get((resident.use, resident.position))) is not None:
+                return (
+                    each
+                    if resident.is_shared
+                    else each.reshape(self._count, self.replicas, *each.shape[1:]).swapaxes(0, 1)
+                )
+            if isinstance(resident.use, Tally) or resident.use in (Role.GATHERED, Role.SEED):
                 value = jnp.zeros_like(self.shape_of(resident))
             elif resident.use is Role.LOSS_SCALE:
                 value = loss_scale

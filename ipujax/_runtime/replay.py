@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipujax._compiler.traced import Input
 from ipujax._compiler.tracing.equations import Rule, Values, read, variables
 from ipujax._runtime.faults import Fault, Watcher, first_fault
-from ipujax._runtime.micro_batches import MicroBatching, Residents, of_replica
+from ipujax._runtime.micro_batches import MicroBatching, Resident, Residents, of_replica
 from ipujax._runtime.state.figures import summarise
 from ipujax._runtime.state.update_rule import Arrays, State, UpdateRule
 from ipujax._runtime.workspace import Workspace
@@ -29,15 +30,30 @@ def describe(fault: Fault, update: int) -> str:
 
 def find_fault(batching: MicroBatching, rule: UpdateRule, state: State, batch: Sequence[np.ndarray]) -> Fault | None:
     """The first fault of a trapped kind that reaches the loss, a gradient or the new state."""
-    watcher, phases = Watcher(rule.precision.traps), batching.program.serial_order
-    tallies = batching.changed_by(phases)
-    first = batching.first_values(
-        [*tallies, *batching.only_read_by(phases)], state.program_inputs, rule.scale_of(state)
-    )
-    replicas = [of_replica(first, replica) for replica in range(batching.replicas)]
-    for m, rows in enumerate(zip(*(np.split(leaf, rule.micro_batches) for leaf in batch), strict=True)):
-        if fault := _Replay(watcher, batching, replicas[m % len(replicas)], rows, m).first_fault(phases):
+    watcher, scale, exchanged = Watcher(rule.precision.traps), rule.scale_of(state), dict[Input, jax.Array]()
+    micro_batches = list(zip(*(np.split(leaf, rule.micro_batches) for leaf in batch), strict=True))
+
+    def replay(own: MicroBatching) -> tuple[Fault | None, dict[Resident, Arrays]]:
+        """With no fault, each replica's tallies."""
+        phases = own.program.serial_order
+        tallies = own.changed_by(phases)
+        first = own.first_values([*tallies, *own.only_read_by(phases)], state.program_inputs, scale, exchanged)
+        replicas = [of_replica(first, replica) for replica in range(own.replicas)]
+        for m, rows in enumerate(micro_batches):
+            if fault := _Replay(watcher, own, replicas[m % len(replicas)], rows, m).first_fault(phases):
+                return fault, {}
+        return None, {tally: [residents[tally] for residents in replicas] for tally in tallies}
+
+    if rehearsal := batching.program.rehearsal:
+        fault, tallies = replay(rehearsing := batching.for_program(rehearsal.program))
+        if fault:
             return fault
+        heard = rehearsing.outcome(state.variables, {own: jnp.stack(each) for own, each in tallies.items()}, []).results
+        watcher.place = "the loss after whole_batch"
+        if fault := first_fault(watcher.call(rehearsal.exchange, jax.tree.leaves(heard), scale)):
+            return fault
+        exchanged |= rehearsal.exchange(jax.tree.leaves(heard), scale)
+    fault, tallies = replay(batching)
 
     def finish(state: State, each: list[Arrays]) -> tuple[Arrays, State]:
         stacked = dict(zip(tallies, map(jnp.stack, each), strict=True))
@@ -47,8 +63,7 @@ def find_fault(batching: MicroBatching, rule: UpdateRule, state: State, batch: S
         return gradients, rule.descend(state, gradients, loss, objective=lambda _: loss)
 
     watcher.place = _AFTERWARDS
-    each = [[residents[own] for residents in replicas] for own in tallies]
-    return first_fault(watcher.call(finish, state._replace(frozen=[]), each))
+    return fault or first_fault(watcher.call(finish, state._replace(frozen=[]), list(tallies.values())))
 
 
 class _Replay(Workspace):
@@ -71,7 +86,9 @@ class _Replay(Workspace):
             direction = "forward" if phase.kind is Kind.FORWARD and id(equation) not in derivatives else "backward"
             self._watcher.place = f"stage {phase.stage}, {direction} pass of micro-batch {self._m}"
             self._watcher.run([equation], values)
-        loss = jax.tree.leaves(traced.result_tree.unflatten(code.results)["loss"]) if code.results else []
+        loss = code.results  # all of a rehearsal's go into it
+        if code.results and traced.training:
+            loss = jax.tree.leaves(traced.result_tree.unflatten(code.results)["loss"])
         self._watched += read(values, [*code.writes.values(), *code.gradients.values(), *loss])
         return ()
 

@@ -17,6 +17,7 @@ class Chore(Enum):
     """A program that is no task of the schedule, and no part of the optimizer's work."""
 
     MOVE = auto()  # gathers weights, or makes or scatters their totals
+    REHEARSAL = auto()  # a forward pass for `whole_batch`
 
 
 # A program, the task that a message or a fetch is for, or None for whatever else an update does.

@@ -78,8 +78,8 @@ class Workspace:
             if role is Role.BATCH:
                 values[var] = self.rows(position, self.batch)
             else:
-                array = self.resident(Resident(device, role, position))
-                values[var] = at_index(array, self.micro_batch) if role is Role.COUNTER else array
+                array = self.resident(resident := Resident(device, role, position))
+                values[var] = at_index(array, self.micro_batch) if resident.is_stacked else array
         for link, loaded in code.loads.items():
             values.update(zip(loaded, self.links[link], strict=True))
         return values

@@ -13,6 +13,7 @@ from jax.extend.core import primitives
 
 from ipujax._adapters.choice import adapter_for, brings_optimizer, makes_model, making_with, require_traceable
 from ipujax._adapters.protocol import ModelAdapter, ModelLeaf, Recipe
+from ipujax._compiler.gathering import PREDICTING, micro_batches_in_batch
 from ipujax._compiler.precision import Precision
 from ipujax._compiler.rewrites.precision import warn_if_nothing_is_rounded
 from ipujax._compiler.traced import Arguments, Traced, trace_micro_batch
@@ -87,9 +88,10 @@ class Computation:
         mesh_axes: Iterable[str] = (),
         fn: UserFunction | None = None,
         present: Storage | None = None,
+        spare: int = 0,
     ) -> Planner:
-        """For the loss or, given `fn`, for its outputs."""
-        traced = self._trace(self.adapter, batch, micro_batches, training, mesh_axes, fn)
+        """For the loss or, given `fn`, for its outputs. `whole_batch` leaves out so many `spare` micro-batches."""
+        traced = self._trace(self.adapter, batch, micro_batches, training, mesh_axes, fn, spare)
         warn_if_nothing_is_rounded(traced.jaxpr.equations, self.rule.precision)
         return Planner(traced, self.outline, self.adapter.aliases, micro_batches, present)
 
@@ -122,6 +124,7 @@ class Computation:
         training: bool,
         mesh_axes: Iterable[str] = (),
         fn: UserFunction | None = None,
+        spare: int = 0,
     ) -> Traced:
         form = BatchForm(batch.tree, batch.key_orders)
         if fn is None:
@@ -131,7 +134,8 @@ class Computation:
         shapes, (weights, frozen, state) = self.shapes, adapter.names
         arguments = Arguments(shapes.weights, shapes.frozen, shapes.variables, batch.micro_shapes(micro_batches))
         names = Arguments(weights, frozen, [*state, *shapes.random._fields, "updates"], batch=[])
-        return trace_micro_batch(function, arguments, names, mesh_axes)
+        with micro_batches_in_batch(micro_batches - spare if fn is None else PREDICTING):
+            return trace_micro_batch(function, arguments, names, mesh_axes)
 
 
 def define(

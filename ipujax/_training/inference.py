@@ -1,13 +1,14 @@
 """Forward-only pipelines: evaluation and prediction, on any number of rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax
 import numpy as np
 
 from ipujax._adapters.choice import is_keras_dataset, one_pass
+from ipujax._runtime.protocol import Executor
 from ipujax._runtime.state.arrays import StateArray
 from ipujax._runtime.state.banded import AnyPlacement, stored_at
 from ipujax._runtime.state.figures import Combine, NoMean, nonzero
@@ -40,6 +41,34 @@ def finite_batches(data: Any, name: str) -> Iterable[object]:
     return data.epoch(0)
 
 
+class _DeviceCall(NamedTuple):
+    """So many micro-batches of so many rows. Spare replicas repeat a micro-batch, and are not heard."""
+
+    executor: Executor
+    batch: Batch
+    micro_batches: int
+    rows: int
+
+
+def _calls(runner: Runner, batch: Batch, fn: UserFunction | None) -> Iterator[_DeviceCall]:
+    """Leftover rows get a call of their own. For `whole_batch`, the micro-batches shrink until none are left over."""
+
+    def call(start: int, count: int, rows: int, gathers: bool = False) -> _DeviceCall:
+        spare = -count % runner.layout.replicas
+        part = batch.take(start + np.arange((count + spare) * rows) % (count * rows))
+        return _DeviceCall(runner.forward_executor(part, count + spare, fn, spare=spare * gathers), part, count, rows)
+
+    size = max(batch.rows // runner.rule.micro_batches, 1)
+    count, left = divmod(batch.rows, size)
+    if (first := call(0, count, size)).executor.program.rehearsal:
+        size = next(rows for rows in range(size, 0, -1) if batch.rows % rows == 0)
+        yield call(0, batch.rows // size, size, gathers=True)
+        return
+    yield first
+    if left:
+        yield call(count * size, 1, left)
+
+
 def _forward(
     runner: Runner,
     batches: Iterable[Batch],
@@ -48,19 +77,12 @@ def _forward(
     random: RandomState[np.ndarray] | None = None,
 ) -> Iterator[tuple[Any, int]]:
     """Results stacked by micro-batch, and the rows in each. The layout has no say in how rows are cut."""
-    store, replicas = runner.store, runner.layout.replicas
+    store = runner.store
     store.require_values()
     averaged = runner.average_positions() if ema else None
     storage, variables, averages = None, None, None
     for batch in batches:
-        size = max(batch.rows // runner.rule.micro_batches, 1)
-        whole = batch.rows - batch.rows % size
-        for start, count, rows in ((0, whole // size, size), (whole, 1, batch.rows - whole)):
-            if not count * rows:
-                continue
-            padded = -(-count // replicas) * replicas  # spare replicas repeat a micro-batch, and are not heard
-            part = batch.take(start + np.arange(padded * rows) % (count * rows))
-            executor = runner.forward_executor(part, padded, fn)
+        for executor, part, count, rows in _calls(runner, batch, fn) if batch.rows else ():
             state = runner.state_for(executor)
             if executor.storage != storage:
                 storage, placements = executor.storage, executor.storage.placements

@@ -73,6 +73,7 @@ class Purpose(NamedTuple):
     matmul_precision: str | None  # JAX's default, which a trace records in each product
     micro_batches: int
     fn: UserFunction | None
+    spare: int  # of the micro-batches, which `whole_batch` leaves out
 
 
 @dataclass
@@ -130,17 +131,22 @@ class Runner:
         return built
 
     def forward_executor(
-        self, batch: Batch, micro_batches: int, fn: UserFunction | None = None, within_budget: bool = True
+        self,
+        batch: Batch,
+        micro_batches: int,
+        fn: UserFunction | None = None,
+        within_budget: bool = True,
+        spare: int = 0,
     ) -> Executor:
         """For the loss and metrics in eval mode or, given `fn`, for its outputs.
 
         The budget is about updates if the trainer makes any, and otherwise about these forward passes.
         """
-        purpose = self._purpose(batch, micro_batches, fn)
+        purpose = self._purpose(batch, micro_batches, fn, spare)
         budgeted, leader = not self.computation.trains, self._leader
         if (built := self._forward.get(purpose)) is None:
             axes, present = self.layout.stage_mesh or (), leader.storage if leader else None
-            planner = self.computation.planner(batch, micro_batches, False, axes, fn, present)
+            planner = self.computation.planner(batch, micro_batches, False, axes, fn, present, spare)
             layout = replace(self.layout, executor=leader.pacing.executor if leader else self.executor_name)
             self._make_room(self._forward, purpose)
             built = self._forward[purpose] = Built(planner.build(layout, self._stages, budgeted))
@@ -151,9 +157,9 @@ class Runner:
         built.last_used = next(self._uses)
         return built.executor
 
-    def _purpose(self, batch: Batch, micro_batches: int = 0, fn: UserFunction | None = None) -> Purpose:
+    def _purpose(self, batch: Batch, micro_batches: int = 0, fn: UserFunction | None = None, spare: int = 0) -> Purpose:
         key_orders = batch.key_orders if self.computation.adapter.keeps_key_order else ()
-        return Purpose(batch.signature, key_orders, jax.default_matmul_precision.value, micro_batches, fn)
+        return Purpose(batch.signature, key_orders, jax.default_matmul_precision.value, micro_batches, fn, spare)
 
     def _make_room(self, known: dict[Purpose, Built], new: Purpose) -> None:
         """Drops the executors that were used longest ago. It keeps fewer if theirs would use up the memory maps."""

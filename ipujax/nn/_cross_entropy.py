@@ -86,7 +86,9 @@ def _backward(kept: Kept, seeds: jax.Array) -> tuple[jax.Array, jax.Array, None]
         errors = jnp.exp(logits - log_sums[:, None]) - is_label.astype(logits.dtype)
         of_logits = (errors * seeds[:, None]).astype(hidden.dtype)
         of_block = _product(hidden.T, of_logits).astype(kernel.dtype)
-        return of_hidden + _product(of_logits, block.T), jax.lax.dynamic_update_slice_in_dim(of_kernel, of_block, first, 1)
+        return of_hidden + _product(of_logits, block.T), jax.lax.dynamic_update_slice_in_dim(
+            of_kernel, of_block, first, 1
+        )
 
     start = jnp.zeros(hidden.shape, log_sums.dtype), jnp.zeros_like(kernel)
     of_hidden, of_kernel = _over_blocks(step, start, kernel)

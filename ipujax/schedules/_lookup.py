@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import TypeGuard
 
 from ipujax._util.checks import MOST_TASKS, one_of
-from ipujax.schedules._formulas import FORMULAS, forward_steps, in_order_of, training_steps
+from ipujax.schedules._formulas import FORMULAS, forward_steps, grouped, in_order_of, training_steps
 from ipujax.schedules._orders import dualpipe_v, one_f_one_b, phased, zero_bubble
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._tasks import Kind, Orders, ScheduleFunction, Task
@@ -65,6 +65,12 @@ def make_schedule(
     orders = _read_orders(name, function(mapping, micro_batches), devices, len(Kind) * stages * micro_batches)
     formula = training_steps(function, stages, micro_batches) if function in FORMULAS else None
     return Schedule(name, mapping, micro_batches, orders, formula)
+
+
+def forward_only(schedule: Schedule) -> Schedule:
+    """What it would be without `training`."""
+    own = BUILT_IN.get(schedule.name, grouped)  # a user's function has no say in forward passes
+    return make_schedule(own, schedule.mapping, schedule.micro_batches, training=False)
 
 
 def _read_orders(name: str, returned: object, devices: int, most_tasks: int) -> Orders:

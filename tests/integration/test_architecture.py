@@ -20,7 +20,7 @@ ORDER = {
         "_training",
         "callbacks",
     ],
-    "_compiler": ["marks fusible precision", "tracing", "stacks kernels", "traced", "program partitioning"],
+    "_compiler": ["marks fusible gathering precision", "tracing", "stacks kernels", "traced", "program partitioning"],
 }
 
 

@@ -4,12 +4,13 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, lax, random
 
 from ipujax._adapters.aten.activations import probabilities
 from ipujax._adapters.aten.calls import Call, Rule
 from ipujax._adapters.aten.operands import cast, wide
 from ipujax._adapters.aten.randomness import drop
+from ipujax.nn._attention import QueryBlock, by_query_blocks
 
 
 def _product(x: Array, y: Array, y_axis: int, shares_heads: bool, dtype: np.dtype) -> Array:
@@ -36,20 +37,29 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Array:
-    """A query that may see no key gives zeros."""
+    """A query that may see no key gives zeros. Long sequences go a block of queries at a time."""
     query, key, value = (cast(each, call.dtype) for each in (query, key, value))
-    scores = _product(query, key, -1, enable_gqa, wide(call.dtype))
-    scores *= 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    if is_causal:
-        scores = jnp.where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -math.inf)
-    if attn_mask is not None and attn_mask.dtype == bool:
-        scores = jnp.where(attn_mask, scores, -math.inf)
-    elif attn_mask is not None:
-        scores += cast(attn_mask, scores.dtype)
-    shares = probabilities(scores, (scores.ndim - 1,), attn_mask is not None)
-    if dropout_p:
-        shares, _ = drop(call, shares, dropout_p)
-    return _product(cast(shares, call.dtype), value, -2, enable_gqa, call.dtype)
+    mask = None if attn_mask is None else jnp.atleast_2d(attn_mask)
+    dropout_key = call.next_key() if 0 < dropout_p < 1 else None
+
+    def attend(block: QueryBlock) -> Array:
+        scores = _product(block.of_queries(query, -2), block.of_keys(key, -2), -1, enable_gqa, wide(call.dtype))
+        scores *= 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+        if is_causal:
+            scores = jnp.where(block.causal_mask(), scores, -math.inf)
+        if mask is not None and mask.dtype == bool:
+            scores = jnp.where(block.of_pairs(mask), scores, -math.inf)
+        elif mask is not None:
+            scores += cast(block.of_pairs(mask), scores.dtype)
+        shares = probabilities(scores, (scores.ndim - 1,), mask is not None)
+        shares, _ = drop(call._replace(next_key=lambda: key_of(block)), shares, dropout_p)
+        return _product(cast(shares, call.dtype), block.of_keys(value, -2), -2, enable_gqa, call.dtype)
+
+    def key_of(block: QueryBlock) -> Array:
+        assert dropout_key is not None
+        return dropout_key if block.size == query.shape[-2] else random.fold_in(dropout_key, block.first)
+
+    return by_query_blocks(attend, query.shape[-2], key.shape[-2], is_causal)
 
 
 RULES: dict[str, Rule] = {"aten.scaled_dot_product_attention.default": attention}

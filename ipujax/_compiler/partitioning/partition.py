@@ -51,7 +51,7 @@ def live_equations(traced: Traced) -> tuple[list[JaxprEqn], list[bool]]:
     for equation in equations:
         _refuse_nested(equation, CHECKPOINT, "ipujax.checkpoint", "use ipujax.scan(..., checkpoints=k)")
     effectful = [var for equation in equations if equation.effects for var in equation.outvars]
-    data = descendants(equations, [*traced.with_role(Role.BATCH, Role.RUNNING), *effectful])
+    data = descendants(equations, [*traced.with_role(Role.BATCH, Role.RUNNING, Role.GATHERED), *effectful])
     weights = descendants(equations, traced.with_role(Role.WEIGHT, Role.FROZEN))
     counters = descendants(equations, traced.with_role(Role.COUNTER))
     anchored = data | (weights & counters)

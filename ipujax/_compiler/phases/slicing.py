@@ -26,6 +26,7 @@ from ipujax.schedules._tasks import Kind, Link, Phase
 # Elementwise work that takes less time to repeat than its result takes to store and load. Comparisons are left out:
 # a rebuilt value may be rounded differently, and then no longer equals the maximum that was stashed.
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "integer_pow", "square", "max", "min", "select_n"}
+_OF_THE_DATA = (Role.BATCH, Role.COUNTER, Role.GATHERED, Role.SEED)
 
 
 def slice_phases(
@@ -51,7 +52,7 @@ def _join(early: PhaseCode, late: PhaseCode, link: Link, recompute: bool) -> tup
     """
     # Running state will have moved on by then; every other input can be read again.
     inputs = {var: source for var, source in late.inputs.items() if source.role is not Role.RUNNING}
-    steady = {*early.constants, *(v for v, s in inputs.items() if s.role not in (Role.BATCH, Role.COUNTER))}
+    steady = {*early.constants, *(var for var, source in inputs.items() if source.role not in _OF_THE_DATA)}
     of_batch = set(map(id, rearrangements(early.equations, (v for v, s in inputs.items() if s.role is Role.BATCH))))
     repeatable = []
     for equation in early.equations:

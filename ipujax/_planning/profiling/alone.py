@@ -91,7 +91,7 @@ def _residents_for(phase: Phase, store: StateStore, rule: UpdateRule, batching: 
     needed = {of_role(positions.program_inputs, role)[origin.position] for role, origin in origins}
     needed.update(jax.tree.leaves((positions.variables, positions.scale)))
     state = jax.tree.map(lambda position: store.read([position])[0].whole() if position in needed else None, positions)
-    return [of_replica(batching.first_values(own, state.program_inputs, rule.scale_of(state)), 0) for own in groups]
+    return [of_replica(batching.first_values(own, state.program_inputs, rule.scale_of(state), {}), 0) for own in groups]
 
 
 def _time_phase(

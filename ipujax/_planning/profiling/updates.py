@@ -20,7 +20,11 @@ Run = TypeVar("Run")
 
 _LEAST_RUNS, _MOST_RUNS = 3, 25
 _ENOUGH_SECONDS = 1.5
-_OF_CHORES: dict[Work, Activity] = {None: Activity.UPDATE, Chore.MOVE: Activity.TRANSFER}
+_OF_CHORES: dict[Work, Activity] = {
+    None: Activity.UPDATE,
+    Chore.MOVE: Activity.TRANSFER,
+    Chore.REHEARSAL: Activity.RECOMPUTATION,
+}
 
 
 class TimedUpdate(NamedTuple):

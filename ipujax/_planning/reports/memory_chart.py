@@ -21,6 +21,7 @@ _COLOURS = {
     "ema": "#c98bb9",
     "state": "#8c6d5a",
     "constants": "#4fb3b0",
+    "gathered": "#a58fcf",
     "stash": "#74c08a",
     "messages": "#333333",
     "batch": "#e3cf4e",

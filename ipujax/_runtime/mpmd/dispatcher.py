@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from ipujax._compiler.phases.shortcuts import with_shortcuts
 from ipujax._compiler.program import StagedProgram
 from ipujax._compiler.traced import of_role
 from ipujax._compiler.tracing.flattening import flatten
@@ -23,8 +24,11 @@ from ipujax._runtime.mpmd.programs import Program
 from ipujax._runtime.mpmd.residents import ResidentPlacements
 from ipujax._runtime.mpmd.storage import MpmdStorage
 from ipujax._runtime.protocol import BatchLeaves, Pacing, Recompute
+from ipujax._runtime.state.arrays import Placement
 from ipujax._runtime.state.train_state import Leaf, TrainState
 from ipujax._runtime.state.update_rule import Arrays, BatchOutcome, State, UpdateRule
+from ipujax._runtime.stopwatch import Chore
+from ipujax.schedules._lookup import forward_only
 from ipujax.schedules._schedule import Schedule
 from ipujax.schedules._simulation import Costs, Span
 from ipujax.schedules._tasks import Job, Kind, Link, Phase, Task
@@ -62,6 +66,7 @@ class Dispatcher:
     """Takes a batch through the jobs: it puts the residents on their devices, and then hands out each job in turn.
 
     Attributes:
+        rehearsal: What runs first, if the loss uses `whole_batch`.
         jobs: The program for each kind of job.
         itinerary: The moves of streamed arrays between them.
         tallies: What the jobs change, and `run` returns.
@@ -71,8 +76,22 @@ class Dispatcher:
     """
 
     def __init__(
-        self, program: StagedProgram, order: DispatchOrder, rule: UpdateRule, storage: MpmdStorage, options: Options
+        self,
+        program: StagedProgram,
+        order: DispatchOrder,
+        rule: UpdateRule,
+        storage: MpmdStorage,
+        options: Options,
+        chore: Chore | None = None,
     ) -> None:
+        """A stopwatch is told of its jobs as the `chore`, if there is one."""
+        self.rehearsal, self._chore = None, chore
+        if program.rehearsal:
+            first, forward = (
+                with_shortcuts(program.rehearsal.program),
+                DispatchOrder(forward_only(order.schedule), False),
+            )
+            self.rehearsal = Dispatcher(first, forward, rule, storage, options, Chore.REHEARSAL)
         self.order, self.schedule, self.submeshes = order, order.schedule, storage.submeshes
         self._program, self._rule, self._storage, self._options = program, rule, storage, options
         # A streamed total is made of several visits' or replicas' totals, and running means cannot be added.
@@ -97,29 +116,40 @@ class Dispatcher:
     def programs(self) -> list[Program]:
         """The longest to compile come first, so that the threads finish together."""
         jobs = sorted(self.jobs.items(), key=lambda item: -sum(len(self._program.phases[p].equations) for p in item[0]))
-        return [*(job.program for _, job in jobs), *self.itinerary.programs, *self.preparation.programs]
+        earlier = self.rehearsal.programs if self.rehearsal else []
+        return [*(job.program for _, job in jobs), *earlier, *self.itinerary.programs, *self.preparation.programs]
+
+    @property
+    def tally_placements(self) -> list[Placement]:
+        return list(map(self.placements.stored, self.tallies))
 
     @cached_property
     def preparation(self) -> DistributedFunction:
-        """From the model's arrays and the loss scale's state to what is `prepared`."""
+        """From the model's arrays, the loss scale's state and a rehearsal's tallies, to what is `prepared`."""
 
-        def prepare(state: State) -> Arrays:
-            first = self.batching.first_values(self.prepared, state.program_inputs, self._rule.scale_of(state))
+        def prepare(state: State, rehearsed: Arrays) -> Arrays:
+            scale, exchanged = self._rule.scale_of(state), {}
+            if self.rehearsal and self._program.rehearsal:
+                heard = self.rehearsal.outcome(state.variables, rehearsed).results
+                exchanged = self._program.rehearsal.exchange(jax.tree.leaves(heard), scale)
+            first = self.batching.first_values(self.prepared, state.program_inputs, scale, exchanged)
             return list((of_replica(first, 0) if self.submeshes.replicas == 1 else first).values())
 
-        inputs, outputs = _for_jobs(self._storage.placements), list(map(self.placements.stored, self.prepared))
-        flat = flatten(jax.make_jaxpr(prepare)(jax.tree.map(lambda own: own.true_shape, inputs)), final=True)
+        inputs = _for_jobs(self._storage.placements), self.rehearsal.tally_placements if self.rehearsal else []
+        outputs = list(map(self.placements.stored, self.prepared))
+        flat = flatten(jax.make_jaxpr(prepare)(*jax.tree.map(lambda own: own.true_shape, inputs)), final=True)
         parts = self._storage.parts if self._storage.streams_weights else 1
         return DistributedFunction(self.submeshes, flat, jax.tree.leaves(inputs), outputs, self._options, parts)
 
     def run(self, state: State, batch: BatchLeaves, uploaded: Arrays | None = None) -> Arrays:
         """The tallies, as stored. The last jobs may still be running. The state is as it was, also after an error."""
-        held = self._first_held(state)
+        held = self._first_held(state, batch)
         self._run_jobs(held, self._rows(batch, uploaded))
         return [array for own in self.tallies for array in held[self._slots[own]]]
 
-    def _first_held(self, state: State) -> Held:
-        prepared = zip(self.prepared, self.preparation(jax.tree.leaves(_for_jobs(state))), strict=True)
+    def _first_held(self, state: State, batch: BatchLeaves) -> Held:
+        inputs = [*jax.tree.leaves(_for_jobs(state)), *(self.rehearsal.run(state, batch) if self.rehearsal else ())]
+        prepared = zip(self.prepared, self.preparation(inputs), strict=True)
         return {self._slots[own]: [array] for own, array in (*prepared, *self._borrow(state).items())}
 
     def _borrow(self, state: State) -> dict[Resident, jax.Array]:
@@ -199,7 +229,7 @@ class Dispatcher:
             arguments += [next(rows) for _ in job.rows]
             if job.numbered:
                 arguments.append(self._number(job, micro_batch))
-        results = iter(job.program(arguments, which))
+        results = iter(job.program(arguments, self._chore or which))
         held.update((key, [next(results)]) for key in job.changes)
         for link, placements in job.stores.items():
             held[link, micro_batch] = [next(results) for _ in placements]

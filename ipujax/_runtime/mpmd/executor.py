@@ -192,7 +192,7 @@ class MpmdExecutor:
         uses_up: bool = False,
     ) -> Ending:
         """`function(old, tallies, *extra)` gives arrays for the placements `new`, and a pytree for the host."""
-        inputs = old, list(map(self.dispatcher.placements.stored, self.dispatcher.tallies)), *extra
+        inputs = old, self.dispatcher.tally_placements, *extra
         shapes = jax.tree.map(lambda placement: placement.true_shape, inputs)
         jaxpr, (_, for_host) = jax.make_jaxpr(function, return_shape=True)(*shapes)
         leaves, tree = jax.tree.flatten(for_host)

@@ -18,7 +18,7 @@ from ipujax._compiler.tracing.meshes import constrain, is_constraint
 from ipujax._compiler.tracing.walk import replacing
 from ipujax._runtime.devices import REPLICA
 from ipujax._runtime.executable import Options
-from ipujax._runtime.micro_batches import MicroBatching, Resident, Tally
+from ipujax._runtime.micro_batches import MicroBatching, Resident
 from ipujax._runtime.mpmd.programs import Program
 from ipujax._runtime.mpmd.submeshes import Submeshes
 from ipujax._runtime.records import as_plain, as_typed, plain_shape
@@ -53,7 +53,7 @@ class JobProgram:
         self.device = device = batching.mapping[self.stage]
         self.constant_bytes = constant_bytes(codes)
         self.changes, self.reads = batching.changed_by(phases), batching.only_read_by(phases)
-        self.numbered = any(own.use in (Role.COUNTER, Tally.RESULT) for own in (*self.changes, *self.reads))
+        self.numbered = any(own.is_stacked for own in (*self.changes, *self.reads))
         rows = {i: shape_of(var) for code in codes for var, (role, i) in code.inputs.items() if role is Role.BATCH}
         self.rows = {i: submeshes.placement_for_each(device, plain_shape(leaf)) for i, leaf in rows.items()}
         self.loads, self.stores = self._leaving(c.loads for c in codes), self._leaving(c.stores for c in codes)

@@ -48,6 +48,7 @@ class Ledger:
     def __init__(self, dispatcher: Dispatcher, placements: TrainState[AnyPlacement]) -> None:
         self._dispatcher, self._placements, self._submeshes = dispatcher, placements, dispatcher.submeshes
         self._devices = range(dispatcher.submeshes.count)
+        self._rehearsal = Ledger(dispatcher.rehearsal, placements) if dispatcher.rehearsal else None
 
     def count_buffers(self) -> list[dict[str, int]]:
         """For each device, at the moment at which most is on it."""
@@ -67,8 +68,10 @@ class Ledger:
         return {link: bytes_in(own) for job in self._dispatcher.jobs.values() for link, own in job.stores.items()}
 
     def transfers(self, ending: DistributedFunction) -> list[Transfers]:
-        functions = self._dispatcher.preparation, ending
-        by_device = ([self._dry_run.transfers(d), *(own.transfers(d) for own in functions)] for d in self._devices)
+        ledgers = [self, *filter(None, [self._rehearsal])]
+        steps: list[DistributedFunction | _DryRun] = [ending]
+        steps += [step for own in ledgers for step in (own._dispatcher.preparation, own._dry_run)]
+        by_device = ([step.transfers(device) for step in steps] for device in self._devices)
         return [Transfers(*map(sum, zip(*own, strict=True))) for own in by_device]
 
     def compiled_memory(self, ending: DistributedFunction) -> list[CompiledMemory]:
@@ -90,7 +93,10 @@ class Ledger:
                 self._bytes_of(device, dispatcher.tallies, True) + growth_on_host[device],
             )
             memories.append(CompiledMemory(on_device + offloaded, temporary, offloaded, on_device))
-        return memories
+        if self._rehearsal is None:
+            return memories
+        rehearsing = self._rehearsal.compiled_memory(dispatcher.preparation)
+        return [CompiledMemory(*map(max, *both)) for both in zip(memories, rehearsing, strict=True)]
 
     def _on(self, device: int, placements: object) -> list[Placement]:
         return [own for own in members_of(placements) if self._submeshes.device_of(own) in (device, None)]
@@ -115,6 +121,8 @@ class Ledger:
             "ema": bytes_in(self._on(device, placements.ema)),
             "state": state + added(Role.FIXED, Role.RUNNING, Role.COUNTER, Role.LOSS_SCALE, Tally.SEEN),
         }
+        if self._rehearsal:
+            uses["gathered"] = added(Role.GATHERED, Role.SEED)
         if any(job.constant_bytes for job in dispatcher.jobs.values()):  # each program has copies of its own
             uses["constants"] = sum(job.constant_bytes for job in dispatcher.jobs.values() if job.device == device)
         return uses

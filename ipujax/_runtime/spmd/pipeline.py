@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from ipujax._compiler.program import StagedProgram
 from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.traced import Role
-from ipujax._compiler.tracing.equations import bytes_of, shape_of
+from ipujax._compiler.tracing.equations import shape_of
 from ipujax._runtime.devices import REPLICA, STAGE
 from ipujax._runtime.micro_batches import MicroBatching, Resident, Residents, Tally, of_replica
 from ipujax._runtime.records import Record
@@ -30,6 +30,7 @@ from ipujax._runtime.spmd.packing import Packing
 from ipujax._runtime.spmd.ticks import LockStep
 from ipujax._runtime.state.update_rule import Arrays, BatchOutcome, State
 from ipujax._runtime.workspace import Links, Merge, Workspace, at_index
+from ipujax.schedules._lookup import forward_only
 from ipujax.schedules._tasks import Phase, label_of
 
 BATCH_SPEC = P(None, REPLICA)  # leaves are [micro-batch of a replica, replica, rows, ...]
@@ -54,23 +55,38 @@ class Pipeline:
     def __init__(self, program: StagedProgram, lock_step: LockStep, replicas: int, reduction: str) -> None:
         self.program, self.lock_step, self.schedule, self.replicas = program, lock_step, lock_step.schedule, replicas
         self.batching = MicroBatching(program, self.schedule, replicas, reduction)
+        self._rehearsal = None
+        if program.rehearsal:
+            self._rehearsal = Pipeline(
+                program.rehearsal.program, LockStep(forward_only(self.schedule)), replicas, reduction
+            )
         changed, read = self.batching.changed_by(program.phases), self.batching.only_read_by(program.phases)
         self._tallies, self._inputs = ([own for own in each if own.use not in _PACKED] for each in (changed, read))
 
+        self._residents: list[Resident] = [*changed, *read, *(self._rehearsal._residents if self._rehearsal else ())]
+
         def used(use: Role | Tally) -> list[set[int]]:
             devices = range(self.schedule.devices)
-            return [{own.position for own in (*changed, *read) if own[:2] == (device, use)} for device in devices]
+            return [{own.position for own in self._residents if own[:2] == (device, use)} for device in devices]
 
         shapes, banding = program.traced.shapes, program.traced.banding
         self.weights = Packing(shapes.weights, banding.weights, used(Role.WEIGHT))
         self.frozen = pack_frozen(shapes.frozen, banding.frozen, used(Role.FROZEN))
+        if self._rehearsal:  # they are stored packed, so both must read them alike
+            self._rehearsal.frozen = self.frozen
         self.gradients = Packing(program.traced.gradient_shapes, banding.weights, used(Tally.TOTAL))
         loads = {link: list(map(shape_of, v)) for code in program.phases.values() for link, v in code.loads.items()}
         self.links = LinkBuffers(lock_step, loads)
 
     def __call__(self, mesh: Mesh, state: State, batch: Arrays, loss_scale: jax.Array) -> BatchOutcome:
         """`state` is as it is stored, and so are the gradients that this returns."""
-        residents = self.batching.first_values([*self._tallies, *self._inputs], state.program_inputs, loss_scale)
+        exchanged = {}
+        if self._rehearsal and self.program.rehearsal:
+            heard = self._rehearsal(mesh, state, batch, loss_scale).results
+            exchanged = self.program.rehearsal.exchange(jax.tree.leaves(heard), loss_scale)
+        residents = self.batching.first_values(
+            [*self._tallies, *self._inputs], state.program_inputs, loss_scale, exchanged
+        )
         specs = {resident: P() if resident.is_shared else P(REPLICA) for resident in residents}
         shares = [share.spec for share in self.weights.shares[: len(state.weights)]]
         tallies, gradients = jax.shard_map(
