@@ -62,6 +62,20 @@ def _budget(text: str) -> float | str:
     return text
 
 
+def _recompute(text: str) -> bool | str:
+    if text not in ("stages", "layers"):
+        raise argparse.ArgumentTypeError(f"takes no value, or else stages or layers; got {text}")
+    return text == "stages" or text
+
+
+def _with_recompute_spelled_out(words: list[str]) -> list[str]:
+    """In "--recompute mixed", the second word is fashion_cnn's precision."""
+    pairs = zip(words, [*words[1:], ""], strict=False)
+    return [
+        f"{word}=stages" if word == "--recompute" and after in ("mixed", "float32") else word for word, after in pairs
+    ]
+
+
 def _profile_file(text: str) -> Path:
     if (path := user_path(text)).suffix.lower() not in (".json", ".png", ".svg", ".pdf"):
         raise argparse.ArgumentTypeError(f"must end in .json, .png, .svg or .pdf; got {text}")
@@ -94,14 +108,22 @@ def make_parser(
         parser.set_defaults(default_epochs=epochs)
     add = parser.add_argument_group("layout: changes time and memory, never the weights").add_argument
     add("--replicas", type=at_least(1), metavar="N")
-    add("--schedule", help="grouped, interleaved, sequential, gpipe, 1f1b, zero_bubble or dualpipe_v")
+    add("--schedule", help="grouped, interleaved, sequential, gpipe, 1f1b, zero_bubble, dualpipe_v or phased")
     add("--executor", help="spmd (all devices in lock-step), mpmd (each runs its own programs) or auto")
     add("--device-mapping", type=devices, metavar="0,1", help="the device of each stage")
     add("--split", type=_split, metavar="N|PATH,PATH", help="a number of stages, or the weights that begin them")
     add("--stage-mesh", type=_stage_mesh, metavar="model=2", help="split each stage over a mesh of devices")
-    add("--recompute", action="store_true", default=None, help="stash only stage inputs")
+    add(
+        "--recompute",
+        nargs="?",
+        const=True,
+        type=_recompute,
+        metavar="stages|layers",
+        help="keep only the inputs of each stage, which is the default, or of each layer",
+    )
     add("--shard-optimizer-state", action="store_true", default=None, help="split it over the replicas")
-    add("--offload", type=_names, metavar="optimizer,ema", help="keep these in host memory")
+    add("--shard-weights", action="store_true", default=None, help="split the weights over the replicas too")
+    add("--offload", type=_names, metavar="optimizer,ema,weights,stash", help="keep these in host memory")
     add("--budget", type=_budget, metavar="BYTES|80GB|GC2|GC200|Bow", help="refuse a layout that needs more per device")
     return parser
 
@@ -114,7 +136,7 @@ def choose_layout(
     if args.split is not None:
         stages = args.split if isinstance(args.split, int) else len(args.split) + 1
         given.setdefault("device_mapping", None)
-    if args.stage_mesh is not None:
+    if args.stage_mesh is not None or args.shard_weights or {"weights", "stash"}.intersection(args.offload or ()):
         given.setdefault("executor", "auto")
     layout = replace(default, **given)
     depth = (max(layout.device_mapping or range(stages)) + 1) * math.prod((layout.stage_mesh or {}).values())
@@ -178,7 +200,7 @@ def show_profile(args: argparse.Namespace, trainer: ipujax.Trainer, batch: objec
 
 
 def run(parser: argparse.ArgumentParser, main: Callable[[argparse.Namespace], dict[str, object]]) -> None:
-    args = parser.parse_args()
+    args = parser.parse_args(_with_recompute_spelled_out(sys.argv[1:]))
     args.plan |= args.plan_for is not None
     for option, path in (("--json", args.json), ("--profile", args.profile)):
         if isinstance(path, Path) and (path.is_dir() or not path.parent.is_dir()):

@@ -487,6 +487,11 @@ def sequences():
     case(name, key, query, real(2, 4, 3, 7), is_causal=True)
     case(name, query, real(2, 2, 5, 6), real(2, 2, 5, 3), mask(4, 3, 5), enable_gqa=True)
     case(name, query, real(1, 1, 5, 6), real(5, 2))
+    long, visible = real(1, 2, 530, 2), mask(1, 1, 530, 530)  # two blocks of queries and a rest
+    visible[0, 0, 300] = False
+    case(name, long, real(1, 1, 520, 2), real(1, 1, 520, 3), is_causal=True, enable_gqa=True)
+    case(name, long, real(1, 2, 530, 2), real(1, 2, 530, 2), visible)
+    case(name, long, real(1, 2, 7, 2), real(1, 2, 7, 2), real(1, 7))
 
     for name, layer, options in (
         ("lstm", torch.nn.LSTM, {"num_layers": 2, "bidirectional": True, "batch_first": True}),

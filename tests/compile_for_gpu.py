@@ -20,7 +20,11 @@ from llamas import save_plain_llama
 from zoo import EXECUTORS, Scanned, chain, executor_of, mse, pairs
 
 import ipujax
+from benchmarks.large_plan import LLAMA_2_7B
+from experiments import finetune
 from experiments._common import run
+from experiments._llama import Llama
+from experiments._llama_config import parse_config
 from ipujax import Layout, Precision, Trainer
 from ipujax._planning.gpus import GPUS
 
@@ -146,6 +150,36 @@ def test_autoplan_keeps_within_the_devices_memory():
     memory = trainer.with_layout(layout := trainer.autoplan(batch)).plan(batch).memory
     assert layout.replicas < 4
     assert memory.device_bytes <= memory.budget < 80 * GIB
+
+
+def test_autoplan_fits_a_llama_of_seven_billion_weights_into_24_gb():
+    model = nnx.eval_shape(lambda: Llama(parse_config(LLAMA_2_7B), rngs=nnx.Rngs(0)))
+    trainer = Trainer(model, finetune.loss_fn, optax.adam(1e-4), micro_batches=8, layout=Layout(devices=H100[:1]))
+    layout = trainer.autoplan(batch := jax.ShapeDtypeStruct((8, 2049), np.int32), budget="24GB")
+    memory = trainer.with_layout(layout).plan(batch).memory
+    print(layout, memory, sep="\n")
+    assert memory.device_bytes <= 24e9
+    assert memory.offloaded > 16 * 6.7e9
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"executor": "spmd", "recompute": "layers"},
+        {"shard_weights": True, "offload": ("weights", "stash"), "schedule": "phased", "stage_mesh": {"model": 2}},
+    ],
+    ids=str,
+)
+def test_long_sequences_and_a_whole_batch(options):
+    def loss_fn(model, batch):
+        heads = model(batch[0]).reshape(len(batch[0]), -1, 2, 2)
+        hidden = ipujax.nn.attention(heads, heads, heads, is_causal=True).reshape(batch[0].shape)
+        losses = ipujax.nn.linear_cross_entropy(hidden, model.first.kernel[...], batch[1])
+        return losses.mean() + ipujax.whole_batch(hidden.mean(1)).var()
+
+    layout = Layout(devices=H100, replicas=2, split=2, device_mapping=[0, 0], **options)
+    trainer = Trainer(Scanned(2), loss_fn, SGD, micro_batches=8, layout=layout)
+    assert trainer.plan((np.zeros((8, 600, 4), "f4"), np.zeros((8, 600), "i4"))).memory.fits
 
 
 @pytest.mark.parametrize(("rows", "width", "executor"), [(64, 1024, "spmd"), (16384, 8192, "mpmd")])

@@ -135,6 +135,8 @@ def draw(seed, devices=8):
         offload=["optimizer"] * int(random.integers(2)),
     )
     later = np.random.default_rng([seed, 1])
+    if later.random() < 0.3:
+        layout = replace(layout, recompute="layers")
     if layout.executor == "mpmd":
         streamed = tuple(name for name in ("weights", "stash") if later.random() < 0.4)
         layout = replace(layout, shard_weights=later.random() < 0.5, offload=(*layout.offload, *streamed))

@@ -34,6 +34,7 @@ class Machine(NamedTuple):
     sent_bytes_per_second: float
     seconds_per_collective: float
     seconds_per_dispatch: float
+    host_bytes_per_second: float
 
     @staticmethod
     def of(device: jax.Device) -> "Machine":
@@ -65,7 +66,7 @@ class Machine(NamedTuple):
         return self.effort_within(code) + self.effort_to_send(sent)
 
 
-_CPU, _ACCELERATOR = Machine(5e10, 4, 2e9, 5e-5, 2e-4), Machine(1e14, 100, 1e11, 1e-5, 2e-4)
+_CPU, _ACCELERATOR = Machine(5e10, 4, 2e9, 5e-5, 2e-4, 2e9), Machine(1e14, 100, 1e11, 1e-5, 2e-4, 2e10)
 
 
 def flops(equations: Iterable[JaxprEqn]) -> int:

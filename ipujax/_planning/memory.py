@@ -10,16 +10,17 @@ from ipujax._compiler.program import StagedProgram
 from ipujax._compiler.tracing.equations import bytes_of, shape_of
 from ipujax._planning.budget import budget_bytes
 from ipujax._planning.cost import flops
-from ipujax._planning.layout import Layout
+from ipujax._planning.layout import Layout, spread_of
 from ipujax._planning.reports.display import in_bytes
 from ipujax._planning.reports.memory import Details, Memory
 from ipujax._planning.reports.plan import StageSummary
-from ipujax._runtime.executors import pacing_for
+from ipujax._runtime.executors import is_one_program, pacing_for
 from ipujax._runtime.protocol import CompiledMemory, Executor, Pacing
 from ipujax._util.hosts import from_each, stacked
 from ipujax.schedules._lookup import make_schedule
 from ipujax.schedules._tasks import Kind, Phase
 
+FOR_CONSTANTS = "put the arrays that the loss closes over into the model, and leave them out of trainable="
 TiedPaths = Mapping[str, Sequence[str]]  # for a tied weight, its paths in the order in which the loss first reads them
 
 
@@ -158,20 +159,34 @@ def require_fit(executor: Executor, layout: Layout, updates: int = 1) -> Verdict
 
 
 def _remedy(use: str, layout: Layout, pacing: Pacing, updates: int) -> str:
-    split = "split the model over more devices with Layout(split=n)"
-    smaller = "use smaller micro-batches"
+    """It names no option that is set already, or that the layout's executor would refuse."""
+    split, smaller = "split the model over more devices with Layout(split=n)", "use smaller micro-batches"
+    spread, may_stream = spread_of(layout), not is_one_program(layout.executor)
+
+    def offload(name: str) -> list[str]:
+        return [f"set Layout(offload={(*layout.offload, name)!r})"] * (name not in layout.offload)
+
     if use == "stash":
         changes = ["set Layout(recompute=True)"] * (not layout.recompute)
         thrifty = make_schedule("1f1b", pacing.schedule.mapping, pacing.schedule.micro_batches)
         depths = pacing_for(pacing.executor, thrifty, layout.recompute).stash_depths
         changes += ["use schedule='1f1b'"] * (max(depths) < max(pacing.stash_depths))
-        return " or ".join([*changes, smaller])
+        return " or ".join([*changes, smaller, *offload("stash") * (may_stream and max(pacing.stash_depths) > 2)])
     if use in ("optimizer", "ema"):
-        shard = ["set shard_optimizer_state=True"] * (layout.replicas > 1 and not layout.shard_optimizer_state)
-        return " or ".join([f"set Layout(offload=({use!r},))", *shard, split])
+        shard = ["set shard_optimizer_state=True"] * (layout.replicas > 1 and not spread.sharded)
+        return " or ".join([*offload(use), *shard, split])
+    if use in ("weights", "gradients"):
+        changes = [split, "train fewer weights with trainable="]
+        if "weights" in (*spread.sharded, *spread.offload):
+            changes.append("give each device more stages, by repeating it in device_mapping")
+        elif may_stream:
+            changes.append(f"{offload('weights')[0]} with schedule='phased' and several stages on each device")
+        return " or ".join(changes)
+    by_layer = "set Layout(recompute='layers'), " * (layout.recompute != "layers" and pacing.schedule.training)
     return {
         "batch": "lower updates_per_execution" if updates > 1 else "use more replicas or a smaller batch",
-        "constants": "put the arrays that the loss closes over into the model, and leave them out of trainable=",
+        "constants": FOR_CONSTANTS,
+        "gathered": "give whole_batch smaller arrays",
         "messages": f"cut where the activations are smaller or {smaller}",
-        "scratch": f"add checkpoints (ipujax.checkpoint, or checkpoints= on a scan or LSTM), {smaller} or {split}",
-    }.get(use, f"{split} or train fewer weights with trainable=")
+        "scratch": f"{by_layer}add checkpoints (ipujax.checkpoint, or checkpoints= on a scan or LSTM), {smaller} or {split}",
+    }.get(use, split)

@@ -4,16 +4,13 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice, product
+from itertools import islice
 
-import jax
 import numpy as np
 
-from ipujax._compiler.tracing.equations import bytes_of
 from ipujax._planning.balance import Layers
 from ipujax._planning.budget import budget_bytes
 from ipujax._planning.candidates import (
-    OVERLAPPING_SCHEDULES,
     Candidate,
     Fitting,
     Refusal,
@@ -22,15 +19,16 @@ from ipujax._planning.candidates import (
     predict,
     table_of,
 )
-from ipujax._planning.layout import Layout, executor_of, spread_of
-from ipujax._planning.memory import fullest_count, measure_memory
+from ipujax._planning.layout import Layout
+from ipujax._planning.memory import FOR_CONSTANTS, fullest_count, measure_memory
 from ipujax._planning.planner import Planner
 from ipujax._planning.reports.display import Table, in_bytes
-from ipujax._runtime.devices import REPLICA, STAGE
-from ipujax._runtime.executors import executor_with, is_one_program
+from ipujax._planning.resorts import Resort, even_share, low_estimate, resorts
+from ipujax._runtime.executors import is_one_program
 from ipujax._runtime.protocol import Executor
 
 _MOST_TIMED_ALIKE = 2  # with the same replicas and devices, since those differ too little to be worth more
+_PATIENCE = 3  # after so many thrifty layouts have failed, the rest are tried only if the thriftiest of them fits
 
 
 class Search:
@@ -49,6 +47,7 @@ class Search:
         self._planner, self._devices, self._pool, self._tell = planner, devices, pool, tell
         self._refused: list[Refusal] = []
         self._queue: list[Candidate] = []
+        self._thriftiest: Candidate | None = None  # by its estimate, in the latest resort
 
     def run(self, base: Layout, timed: int, measure: Callable[[Executor], float]) -> tuple[Layout, Table]:
         """The layout, and a table of it and its rivals. `base` gives the options that are not searched.
@@ -56,9 +55,9 @@ class Search:
         So many of the best are `timed` with `measure`, which then decides.
         """
         budget = budget_bytes(base.budget, self._pool)
-        for start in _with_last_resorts(self._planner, base, self._devices):
+        for resort in resorts(self._planner, base, self._devices):
             found = []
-            for fitting in islice(self._those_that_fit(start, budget), max(timed, 1)):
+            for fitting in islice(self._those_that_fit(resort, budget), max(timed, 1)):
                 if timed:
                     self._tell(f"Timing {describe(fitting.candidate.layout)}")
                 found.append(fitting._replace(measured_seconds=measure(fitting.executor)) if timed else fitting)
@@ -70,97 +69,83 @@ class Search:
                 f"No layout of at most {self._devices} device(s) fills its stage mesh and gives every process one. "
                 "Allow more."
             )
-        smallest, need, exact = min(self._refused, key=lambda refusal: (not refusal.exact, refusal.need))
-        raise ValueError(
-            f"No layout on {self._devices} device(s) fits the budget of {in_bytes(budget or 0)}. The "
-            f"nearest ({describe(smallest.layout)}) needs {'' if exact else 'at least '}{in_bytes(need)}. Use more "
-            "devices, smaller micro-batches, checkpoints in the model, or Layout(offload=('optimizer',))."
+        # The estimates may have been too high, and a refusal should have true figures.
+        smallest = self._thriftiest or min(self._refused, key=lambda refusal: refusal.need).candidate
+        if fitting := self._try(smallest, None):
+            return self._named(smallest), table_of([fitting], self._refused, [])
+        raise ValueError(self._why_nothing_fits(base, budget or 0))
+
+    def _why_nothing_fits(self, base: Layout, budget: int) -> str:
+        nearest, need, exact, uses = min(self._refused, key=lambda refusal: (not refusal.exact, refusal.need))
+        largest = max(uses or ["scratch"], key=lambda use: uses.get(use, 0))
+        remedies = ["raise the budget to that"] * exact
+        if largest == "constants":
+            remedies.append(FOR_CONSTANTS)
+        elif self._planner.traced.shapes.batch[0].shape[0] > 1 and largest not in ("weights", "gradients"):
+            remedies.append("use smaller micro-batches")
+        if largest in ("weights", "gradients", "optimizer", "ema"):
+            remedies.append("use more devices")
+        if is_one_program(base.executor) and not self._planner.outline.searches_line:
+            remedies.append("use executor='auto', under which weights can be sharded and offloaded too")
+        return (
+            f"No layout on {self._devices} device(s) fits the budget of {in_bytes(budget)}. The nearest "
+            f"({describe(nearest.layout)}) needs {'' if exact else 'at least '}{in_bytes(need)} ({need:,} bytes), "
+            f"mostly for {largest}. To go on, {', or '.join(remedies) or 'use a smaller model'}."
         )
 
-    def _those_that_fit(self, base: Layout, budget: int | None) -> Iterator[Fitting]:
-        planner, alike = self._planner, Counter[tuple[int, int]]()
-        tried = [replace(candidate.layout, executor=candidate.executor) for candidate, _, _ in self._refused]
-        layouts = [each for each in _layouts(planner, base, self._devices) if each not in tried]
+    def _those_that_fit(self, resort: Resort, budget: int | None) -> Iterator[Fitting]:
+        planner, alike, failures = self._planner, Counter[tuple[int, int]](), 0
+        tried = [replace(own.candidate.layout, executor=own.candidate.executor) for own in self._refused]
+        layouts = [each for each in dict.fromkeys((*resort.usual, *resort.thrifty)) if each not in tried]
         self._tell(f"Predicting the time of {len(layouts)} layouts")
         for order, layout in enumerate(layouts):
             self._enqueue(layout, planner.balanced(layout, len(layout.device_mapping or ())), None, order)
+        thrifty = [own for own in self._queue if own.layout not in resort.usual]
+        estimates = {own.order: low_estimate(planner, own.layout, own.layers) for own in thrifty}
+        self._thriftiest = min(thrifty, key=lambda own: (estimates[own.order], own), default=self._thriftiest)
         while self._queue:
             candidate = heapq.heappop(self._queue)
-            layout = candidate.layout
+            layout, is_thrifty = candidate.layout, candidate.order in estimates
             # Recomputation is only worth timing where nothing fits without it.
             shape, most = (layout.replicas, devices_used(layout)), 1 if layout.recompute else _MOST_TIMED_ALIKE
             if alike[shape] >= most:
                 continue
-            if budget is not None and (need := _even_share(planner, layout)) > budget:  # then no other cuts can help
-                self._refused.append(Refusal(candidate, need, exact=False))
-            elif candidate.smaller is None:
+            if budget is not None and estimates.get(candidate.order, need := even_share(planner, layout)) > budget:
+                self._refused.append(Refusal(candidate, need))
+            elif candidate.smaller is None and not is_thrifty:
                 choices = planner.choices(layout, len(candidate.layers) + 1)
                 self._enqueue(layout, choices, choices, candidate.order)
             elif fitting := self._try(candidate, budget):
                 alike[shape] += 1
                 yield fitting
-            else:
+            elif candidate.smaller is not None:
                 self._enqueue(layout, candidate.smaller, candidate.smaller, candidate.order)
+            elif (
+                (failures := failures + 1) == _PATIENCE and self._thriftiest and not self._try(self._thriftiest, budget)
+            ):
+                self._queue = [own for own in self._queue if own.order not in estimates]
+                heapq.heapify(self._queue)
 
     def _enqueue(self, layout: Layout, choices: Iterator[Layers], smaller: Iterator[Layers] | None, order: int) -> None:
         if (layers := next(choices, None)) is not None:
             heapq.heappush(self._queue, predict(self._planner, layout, layers, smaller, order, self._pool.flat[0]))
 
     def _try(self, candidate: Candidate, budget: int | None) -> Fitting | None:
+        """It compiles the candidate unless its buffers alone are over the `budget`."""
         layout, cuts = candidate.layout, tuple(self._planner.starts[layer] for layer in candidate.layers)
         executor = self._planner.build_at(layout, cuts, len(cuts) + 1)
-        need, exact = sum(fullest_count(executor).values()), False
+        uses, exact = fullest_count(executor), False
+        need = sum(uses.values())
         if budget is None or need <= budget:
             self._tell(f"Compiling {describe(layout)} ({len(self._refused)} over budget so far)")
             memory = measure_memory(executor, layout)
-            need, exact = memory.device_bytes, memory.refusal is None
+            need, exact, uses = memory.device_bytes, memory.refusal is None, memory.per_device
             if memory.fits:
                 return Fitting(candidate, need, executor)
-        self._refused.append(Refusal(candidate, need, exact))
+        self._refused.append(Refusal(candidate, need, exact, uses))
         return None
 
     def _named(self, candidate: Candidate) -> Layout:
         """Where the cuts have no paths, `split=n` finds them again."""
         paths = self._planner.splitter.paths_of([self._planner.starts[layer] for layer in candidate.layers])
         return replace(candidate.layout, split=paths) if paths else candidate.layout
-
-
-def _with_last_resorts(planner: Planner, base: Layout, devices: int) -> Iterator[Layout]:
-    """The base, then the executor that needs less memory, and then ever larger stage meshes."""
-    yield base
-    if is_one_program(base.executor) or planner.outline.searches_line:
-        return
-    if executor_of(base) == "auto":
-        yield replace(base, executor=executor_with(one_program=False))
-    if base.stage_mesh is None:
-        [axis, *_] = [name for name in planner.outline.annotated_axes if name not in (REPLICA, STAGE)] or ["model"]
-        yield from (replace(base, stage_mesh={axis: 2**power}) for power in range(1, devices.bit_length()))
-
-
-def _even_share(planner: Planner, layout: Layout) -> int:
-    """A device's bytes of state if that were spread perfectly. It is known without building anything."""
-    shapes = planner.outline.shapes
-    kept = [getattr(shapes, name) for name in ("optimizer", "ema") if name not in layout.offload]
-    extra = bytes_of(jax.tree.leaves(kept)) // (layout.replicas if layout.shard_optimizer_state else 1)
-    return (bytes_of(shapes.model.flat) + extra) // (devices_used(layout) // layout.replicas)
-
-
-def _layouts(planner: Planner, base: Layout, devices: int) -> Iterator[Layout]:
-    traced, mesh_size = planner.traced, spread_of(base).mesh_size
-    alone = traced.training and traced.rules_out_replicas()
-    for depth, replicas in product(range(1, devices + 1), [1] if alone else range(1, devices + 1)):
-        if not jax.process_count() <= depth * replicas * mesh_size <= devices or planner.micro_batches % replicas:
-            continue
-        line = tuple(range(depth))
-        shapes = [("sequential", line)]
-        if depth > 1:
-            shapes = [(name, line) for name in (*OVERLAPPING_SCHEDULES, "sequential")]
-            shapes += [("1f1b", line * 2), ("zero_bubble", line + line[::-1])]
-        else:  # on one device, stages serve only to be recomputed
-            shapes += [("sequential", line * stages) for stages in (2, 4)]
-        if not traced.training:  # with no backward pass, these schedules are all the same
-            shapes = shapes[:1]
-        for (schedule, mapping), recompute in product(shapes, (False, True) if traced.training else (False,)):
-            if len(mapping) <= len(planner.starts) and (depth > 1 or recompute == (len(mapping) > 1)):
-                changes = {"schedule": schedule, "device_mapping": mapping, "recompute": recompute}
-                yield replace(base, replicas=replicas, split=len(mapping), **changes)  # type: ignore[arg-type]

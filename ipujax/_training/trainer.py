@@ -454,9 +454,9 @@ class Trainer:
     ) -> Layout:
         """The layout predicted fastest among those whose compiled memory fits. Use it with `with_layout`.
 
-        It searches cuts, replicas, schedule and recomputation. If nothing fits, it tries "mpmd" in place of "auto",
-        and then a stage mesh. It keeps this layout's sharding, offload and devices, and an executor or stage mesh
-        that it names.
+        It searches cuts, replicas, schedule and recomputation. If nothing fits, it goes on to "mpmd" in place of
+        "auto", to recomputing by layer and sharding, to a stage mesh, and to offloading ever more. It keeps this
+        layout's devices and what it shards or offloads already, and an executor or stage mesh that it names.
 
         Args:
             devices: The most it may use; by default all.

@@ -204,6 +204,16 @@ def test_attention_drops_and_rescales_its_weights():
         "scaled_dot_product_attention.default", query, query[:, :4], value, None, 0.2, like=real(1, 5000, 4), key=keys()
     )
     assert_distributed_alike(result, (torch.arange(20_000) % 5 > 0) / 4 / 0.8)
+    assert (result[0, :256] != result[0, 256:512]).any()  # each block of queries draws for itself
+
+
+def test_long_attention_holds_no_score_for_every_pair():
+    def total(x):
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return apply_rule("aten.scaled_dot_product_attention.default", (x, x, x), {}, like, no_key).sum()
+
+    compiled = jax.jit(jax.grad(total)).lower(jax.ShapeDtypeStruct((1, 1, 8192, 4), "f4")).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8192**2
 
 
 def test_recurrent_layers_drop_between_layers_and_not_after_the_last():
