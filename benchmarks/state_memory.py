@@ -8,6 +8,7 @@ import argparse
 import re
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -59,12 +60,19 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--stages", type=int, default=2)
+    parser.add_argument("--replicas", type=int, default=1)
+    parser.add_argument("--one-device", action="store_true", help="for all of a replica's stages, which run phased")
+    parser.add_argument("--shard-weights", action="store_true")
     parser.add_argument("--executor", default="auto")
     parser.add_argument("--source", choices=["function", "model"], default="function", help="what Trainer is given")
     parser.add_argument("--folder", type=Path, help="for the checkpoints; by default a temporary one")
     args = parser.parse_args()
-    ipujax.configure(ipus=args.stages)
-    layout = ipujax.Layout(split=args.stages, executor=args.executor)
+    ipujax.configure(ipus=args.replicas * (1 if args.one_device else args.stages))
+    layout = ipujax.Layout(
+        split=args.stages, executor=args.executor, replicas=args.replicas, shard_weights=args.shard_weights
+    )
+    if args.one_device:
+        layout = replace(layout, device_mapping=[0] * args.stages, schedule="phased")
     with tempfile.TemporaryDirectory() as scratch:
         growth = measure(args.layers, args.width, layout, args.source, args.folder or Path(scratch))
     line = ", ".join(f"{name} {mib:.0f}" for name, mib in growth.items())

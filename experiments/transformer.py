@@ -1,6 +1,6 @@
 """A small GPT-style model of words, with no stage marks, laid out by autoplan.
 
-Any layout option except --budget, --executor, --offload and --shard-optimizer-state replaces the search.
+Any layout option except --budget, --executor, --offload and the two for sharding replaces the search.
 """
 
 import argparse

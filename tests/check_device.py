@@ -13,7 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 CHECKS = ("devices", "one_device", "all_devices", "precision", "transfers", "resuming")
-CHECKS += ("memory_in_lock_step", "memory_under_mpmd", "offloading", "main_job")
+CHECKS += ("memory_in_lock_step", "memory_under_mpmd", "offloading", "streaming", "main_job")
 MOST_SECONDS, MOST_FOR_ONE = 570, 240
 TESTS = Path(__file__).resolve().parent
 

@@ -147,6 +147,14 @@ def offloading():
     return f"{said}, with {sum(array.nbytes for array in moments) / MIB:,.0f} on the host; the plain loop's weights"
 
 
+def streaming():
+    everything = {"offload": ("weights", "stash", "optimizer"), "schedule": "phased"}
+    said, _ = plan_against_peak(**everything)
+    replicas = min(jax.device_count(), 2)
+    equals_the_plain_loop(Layout(split=2, device_mapping=[0, 0], replicas=replicas, shard_weights=True, **everything))
+    return f"{said}; the plain loop's weights on {replicas} replica(s)"
+
+
 def main_job():
     """Checkpoints change no loss."""
     args, is_cpu = lstm_split.parser.parse_args([]), jax.default_backend() == "cpu"

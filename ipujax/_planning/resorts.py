@@ -1,5 +1,6 @@
 """The layouts that `autoplan` tries, in groups. It goes on to a dearer group only if nothing in the others fits."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise, product
@@ -139,11 +140,14 @@ def low_estimate(planner: Planner, layout: Layout, layers: Layers) -> int:
     is_streamed = "weights" in spread.offload or ("weights" in spread.sharded and layout.replicas > 1)
     model = bytes_of(planner.outline.shapes.model.flat)
     with_totals = 1 + planner.traced.training * bytes_of(planner.traced.gradient_shapes) / max(model, 1)
-    needs = []
-    for stage, weights, depth in zip(stages, stage_weights(planner, layers), pacing.stash_depths, strict=True):
-        each = [layer.activation_bytes for layer in stage]
-        waiting = min(depth, 2) if "stash" in spread.offload else depth
-        activations = max(each) if layout.recompute == "layers" else sum(each) * max(waiting, 1)
+    stashes, working = Counter[int](), Counter[int]()
+    for index, (stage, weights) in enumerate(zip(stages, stage_weights(planner, layers), strict=True)):
+        device, depth, sent = pacing.schedule.mapping[index], pacing.stash_depths[index], stage[-1].sent_bytes
         # The compiler rebuilds cheap activations, and may keep only half.
-        needs.append(is_streamed * weights * with_totals + activations / 2 + waiting * stage[-1].sent_bytes)
-    return even_share(planner, layout) + int(max(needs) / spread.mesh_size)
+        each = [layer.activation_bytes // 2 for layer in stage]
+        stashed = 0 if "stash" in spread.offload else depth * (sent if layout.recompute else sum(each))
+        stashes[device] += stashed
+        in_use = max(each) if layout.recompute else 0 if stashed else sum(each)
+        messages = depth * sent * (layout.schedule == "phased")
+        working[device] = max(working[device], int(is_streamed * weights * with_totals) + in_use + messages)
+    return even_share(planner, layout) + max((stashes + working).values(), default=0) // spread.mesh_size

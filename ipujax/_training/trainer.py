@@ -66,7 +66,7 @@ class Trainer:
             or Keras model is called as usual there, with JAX arrays, and is in the right mode.
         optimizer: Any Optax transformation or, for a Keras model, a Keras optimizer. It works in float32, and
             is offered `value=loss`. Without one the trainer evaluates, predicts and plans.
-        micro_batches: Parts of each batch, over all replicas.
+        micro_batches: Parts of each batch, over all replicas. A loss that compares rows needs `whole_batch`.
         reduction: How their gradients combine: "running_mean", "mean" or "sum".
         layout: Where and when things run.
         precision: Number formats, loss scale and traps.

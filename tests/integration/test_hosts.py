@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import sys
 from contextlib import ExitStack
 from functools import cache
 from unittest.mock import Mock
@@ -52,6 +53,46 @@ def test_three_processes_with_their_own_programs_equal_one(tmp_path, layout):
     check_against_one_process(tmp_path, command, layout | {"executor": "mpmd"}, 8 * ("replicas" in layout))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [{"replicas": 2, "device_mapping": [0, 1, 0, 1]}, {"device_mapping": [0, 2, 3, 0]}],
+    ids=["replicas across processes", "stages across processes"],
+)
+def test_two_processes_that_stream_their_weights_equal_one(tmp_path, layout):
+    streamed = {"shard_weights": True, "offload": ["weights", "stash", "optimizer"], "schedule": "phased", "split": 4}
+    check_against_one_process(tmp_path, LAUNCH, layout | streamed, 8 * ("replicas" in layout))
+
+
+SHARDED_JOB = """
+import sys, jax, numpy as np, optax, ipujax, zoo
+from benchmarks.state_memory import peak_mib
+
+def loss_fn(model, x):
+    return ipujax.whole_batch(model(x)).var()
+
+x, before = np.linspace(-1, 1, 4 * 2048, dtype="f4").reshape(4, -1), peak_mib()
+layout = ipujax.Layout(replicas=2, device_mapping=[0] * 12, schedule="phased", shard_weights=sys.argv[1] == "True", executor="mpmd")
+trainer = ipujax.Trainer(lambda: zoo.chain(12, 2048), loss_fn, optax.adam(1e-4, eps=1e-3), micro_batches=4, layout=layout)
+losses = [float(trainer.step(x)["loss"]) for _ in range(2)]
+print("figures", peak_mib() - before, *losses, file=sys.stderr)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
+def test_sharding_shows_in_the_resident_size_of_each_of_two_processes(tmp_path):
+    (script := tmp_path / "sharded.py").write_text(SHARDED_JOB)
+    plain, sharded = (
+        [list(map(float, out.partition("figures")[2].split()[:3])) for out in run_by_hand(script, [1, 1], flag)]
+        for flag in (False, True)
+    )
+    print(plain, sharded)
+    for (whole, *losses), (share, *same) in zip(plain, sharded, strict=True):
+        assert share < whole - 192  # MiB, which is the size of the weights
+        assert same == pytest.approx(losses, rel=1e-4)
+
+
 @cache
 def in_one_process(layout_json):
     """The state and the answers that a job with this layout must reach, under either executor."""
@@ -62,7 +103,7 @@ def in_one_process(layout_json):
 
 def check_against_one_process(tmp_path, command, layout, foreign):
     lines = run_python(*command, JOB, tmp_path, "--layout", json.dumps(layout), "--own-rows").splitlines()
-    state, answers = in_one_process(json.dumps(layout | {"executor": "spmd"}))
+    state, answers = in_one_process(json.dumps(layout | {"executor": "spmd", "shard_weights": False, "offload": []}))
     assert_close(restored(tmp_path, norm=True), state)
     assert lines.count(f"foreign rows {foreign}") == lines.count("update 1") == 1
     assert_close(json.loads(lines[-1]), answers)

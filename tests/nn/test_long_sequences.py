@@ -1,11 +1,14 @@
 """`nn.attention` against JAX's own, and `nn.linear_cross_entropy` against Optax's."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from oracle import assert_close, promoting
+from zoo import STOCK_COMPILER, run_python
 
 from ipujax import nn
 
@@ -132,3 +135,13 @@ def test_their_memory_grows_with_the_length_and_not_with_the_vocabulary(monkeypa
 def test_bad_arguments_are_refused(call, error, words):
     with pytest.raises(error, match=words):
         call(jnp.ones((2, 5, 4, 3)))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
+def test_an_update_on_16384_tokens_takes_under_two_gibibytes():
+    lines = run_python("-m", "benchmarks.long_sequence", env=STOCK_COMPILER).splitlines()
+    loss, process, planned, four_times_as_long = (float(line.split()[-1]) for line in lines)
+    assert 10.8 < loss < 15  # a little over the log of the vocabulary's size
+    assert planned < process < 2048
+    assert four_times_as_long < 5 * planned

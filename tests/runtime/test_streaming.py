@@ -175,6 +175,17 @@ def test_twelve_layers_need_40_percent_when_sharded_and_20_when_phased(stages):
     assert device_bytes(stages, **PHASED) <= 0.2 * plain
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_update_takes_a_stack_of_layers_a_stage_at_a_time(replicas):
+    layout = Layout(**PHASED, split=8, device_mapping=[0] * 8, replicas=replicas)
+    trainer = Trainer(
+        nnx.eval_shape(lambda: Scanned(8, 256, hidden=256)), weighted, CLIPPED, micro_batches=4, layout=layout
+    )
+    memory = trainer.plan(pairs(4)).memory
+    assert memory.device_bytes < 0.2 * memory.offloaded
+
+
 def watched_update(trainer, batch, monkeypatch):
     """Each device's most bytes in its own memory and in the host's, and what was copied each way."""
     call, copy = Program.__call__, submeshes._in_memory

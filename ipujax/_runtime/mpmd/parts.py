@@ -5,13 +5,13 @@ operation, such as a weight, its gradient and its moments, stay in one part. Onl
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from ipujax._compiler.tracing.equations import Atom, shape_of, variables
+from ipujax._compiler.tracing.equations import Atom, FlatJaxpr, shape_of, variables
 from ipujax._runtime.mpmd.pieces import SMALL
 
 _LEAST_BYTES = 2**17  # a smaller part saves nothing worth a program
@@ -25,11 +25,11 @@ class Located(NamedTuple):
     size: int  # in bytes
 
 
-def parts_of(equations: Sequence[JaxprEqn], arrays: Sequence[Located], wanted: int) -> list[int]:
+def parts_of(flat: FlatJaxpr, arrays: Sequence[Located], wanted: int) -> list[int]:
     """The part of each array, among its device's. No part has more than its even share, unless it is indivisible."""
     if wanted == 1:
         return [0] * len(arrays)
-    groups = _groups(equations)
+    groups = _groups(flat.equations, flat.inputs)
     keys = [groups.get(own.value, own.value) if isinstance(own.value, Var) else i for i, own in enumerate(arrays)]
     sizes: dict[int, Counter[Var | int]] = defaultdict(Counter)
     for own, key in zip(arrays, keys, strict=True):
@@ -44,18 +44,17 @@ def parts_of(equations: Sequence[JaxprEqn], arrays: Sequence[Located], wanted: i
     return [parts[own.device, key] for own, key in zip(arrays, keys, strict=True)]
 
 
-def _groups(equations: Sequence[JaxprEqn]) -> dict[Var, Var]:
-    """For each array, one that stands for all those that it is connected to."""
-    members: dict[Var, list[Var]] = {}
+def _groups(equations: Sequence[JaxprEqn], inputs: Iterable[Var]) -> dict[Var, Var]:
+    """For each array that comes from the inputs, one that stands for all those that it is connected to."""
+    members = {var: [var] for var in inputs if _connects(var)}
     for equation in equations:
         # What is broadcast, such as each replica's factor, is used with every weight.
         size = min((shape_of(var).size for var in equation.outvars), default=0)
-        operands = [var for var in variables(equation.invars) if shape_of(var).size >= size]
-        met = [members.setdefault(var, [var]) for var in (*operands, *equation.outvars) if _connects(var)]
-        largest = max(met, key=len, default=[])
-        for group in {id(own): own for own in met if own is not largest}.values():
-            largest += group
-            members |= dict.fromkeys(group, largest)
+        if met := [members[var] for var in variables(equation.invars) if var in members and shape_of(var).size >= size]:
+            largest, results = max(met, key=len), [var for var in equation.outvars if _connects(var)]
+            for group in [results, *{id(own): own for own in met if own is not largest}.values()]:
+                largest += group
+                members |= dict.fromkeys(group, largest)
     return {var: group[0] for var, group in members.items()}
 
 

@@ -1,7 +1,7 @@
 """One compiled program for one submesh."""
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ class Program:
         self.device, self.arguments, self.results, self.donated = device, arguments, results, donated
         self._submeshes, self._function, self._options = submeshes, function, options
         self._name = name
-        self.is_local = submeshes.is_local(device)
+        self.is_local, self.is_described = submeshes.is_local(device), submeshes.are_described
         self.compiled: Compiled | None = None
 
     def __call__(self, arguments: Sequence[jax.Array | np.ndarray], work: Work = None) -> Arrays:
@@ -83,11 +83,24 @@ class Program:
 
 
 def compile_together(programs: Iterable[Program]) -> None:
-    """Python lowers one program while other threads compile the ones before."""
-    waiting = (program for program in programs if program.compiled is None)
-    pool = ThreadPoolExecutor(usable_cores(), "ipujax-compile")
+    """Python lowers one program while other threads compile the ones before.
+
+    A program for described devices never runs, so any with the same code can tell its memory.
+    """
+    pool, compiling = ThreadPoolExecutor(usable_cores(), "ipujax-compile"), list[Future[None]]()
+    firsts: dict[str, Program] = {}
+    alike: dict[Program, Program] = {}
     try:
-        for compiling in [pool.submit(program.compile, program.lower()) for program in waiting]:
-            compiling.result()
+        for program in (program for program in programs if program.compiled is None):
+            lowered = program.lower()
+            code = lowered.as_text().partition("\n")[2] if program.is_described else None  # after its name
+            if code is None or firsts.setdefault(code, program) is program:
+                compiling.append(pool.submit(program.compile, lowered))
+            else:
+                alike[program] = firsts[code]
+        for each in compiling:
+            each.result()
     finally:
         pool.shutdown(cancel_futures=True)
+    for program, first in alike.items():
+        program.compiled = first.compiled

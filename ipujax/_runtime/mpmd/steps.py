@@ -109,8 +109,7 @@ class StepBuilder:
         arrays = [Located(var, submeshes.devices_of(own)[0], own.bytes_per_device) for var, own in placed.items()]
         arrays += [own for _, own in wanted]
         places = (
-            p * submeshes.count + own.device
-            for own, p in zip(arrays, parts_of(flat.equations, arrays, parts), strict=True)
+            p * submeshes.count + own.device for own, p in zip(arrays, parts_of(flat, arrays, parts), strict=True)
         )
         located = {var: next(places) for var in placed}
         targets = [Target(index, own.value, next(places)) for index, own in wanted]

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from ipujax._compiler.tracing.equations import shape_of, variables
-from ipujax._runtime.devices import REPLICA, STAGE, placement_on
+from ipujax._runtime.devices import REPLICA, STAGE, only_compiles, placement_on
 from ipujax._runtime.state.arrays import HOST_MEMORY, Placement, Shape
 from ipujax._runtime.state.update_rule import Arrays
 from ipujax._runtime.stopwatch import Stopwatch
@@ -41,6 +41,7 @@ class Submeshes:
     def __init__(self, devices: np.ndarray, stage_mesh: Mapping[str, int]) -> None:
         self.devices, self.stage_mesh = devices, stage_mesh
         self.replicas, self.count = devices.shape[:2]
+        self.are_described = only_compiles(devices.flat[0])
         self._meshes: dict[int | None, Mesh] = {
             d: Mesh(devices[:, d], (REPLICA, *stage_mesh)) for d in range(self.count)
         }
