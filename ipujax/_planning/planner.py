@@ -104,15 +104,15 @@ class Planner:
         mapping, count = mapping_for(layout, stages), per_replica(layout, self.micro_batches)
         schedule = make_schedule(layout.schedule, mapping, count, self.traced.training)
         if (executor := executor_of(layout)) == "auto":
-            executor = self._automatic_executor(schedule, _machine(layout, stages))
+            executor = self._automatic_executor(schedule, _machine(layout, stages), layout.recompute == "layers")
         return pacing_for(executor, schedule, self.traced.training and layout.recompute)
 
-    def _automatic_executor(self, schedule: Schedule, machine: Machine) -> str:
+    def _automatic_executor(self, schedule: Schedule, machine: Machine, by_layer: bool) -> str:
         passes = 3 if self.traced.training else 1  # a backward pass costs two forward ones
         work = passes * schedule.micro_batches * flops(self.traced.jaxpr.equations)
         devices, tasks = len(set(schedule.mapping)), sum(map(len, schedule.orders))
         hides_dispatch = machine.hides_dispatch(tasks, work, bytes_of(self.traced.shapes.weights))
-        return choose_executor(self.outline, devices, hides_dispatch)
+        return choose_executor(self.outline, devices, hides_dispatch, by_layer)
 
     def build(self, layout: Layout, at_least: int = 1, budgeted: bool = True) -> Executor:
         """A forward pass gets `at_least` so many stages, so that the weights need not move for it.

@@ -30,8 +30,9 @@ _CONVOLUTIONS = {
 }
 # Under "mpmd", other devices' programs keep the cores busy. So each program is scheduled for least memory rather than
 # for parallelism, and is compiled in one part.
+_LEAST_MEMORY: Options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _OWN_PROGRAMS: Options = {
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    **_LEAST_MEMORY,
     "xla_cpu_parallel_codegen_split_count": 1,  # type: ignore[dict-item]
 }
 
@@ -67,10 +68,11 @@ class Executable:
         return self
 
 
-def compiler_options(program: StagedProgram, devices: np.ndarray, lock_step: bool = True) -> Options:
+def compiler_options(program: StagedProgram, devices: np.ndarray, lock_step: bool = True, by_layer: bool = False) -> Options:
+    """With `by_layer` the layout asks for least memory, so lock-step too is scheduled for that."""
     if devices.flat[0].platform != "cpu":
         return {}
-    options = _EVERY_PROGRAM | ({} if lock_step else _OWN_PROGRAMS)
+    options = _EVERY_PROGRAM | (_LEAST_MEMORY if by_layer else {}) | ({} if lock_step else _OWN_PROGRAMS)
     if jax.__version_info__[:2] > _NEWEST_MEASURED:
         return {name: value for name, value in options.items() if _is_known(name, value)}
     return options | (_CONVOLUTIONS if program.convolves else {})

@@ -65,7 +65,7 @@ class Pacing(ABC):
         dispatches: How many programs the host starts for an update's tasks.
         fused: The phases that run as one job, so that nothing waits between them.
         recomputed: The stages that run their forward pass a second time. A fused one has no stash to save, so it
-            does that only by layer.
+            does that only `by_layer`.
     """
 
     executor: ClassVar[str]
@@ -76,9 +76,9 @@ class Pacing(ABC):
     def __init__(
         self, schedule: Schedule, steps: Mapping[Task, int], fused: tuple[Phase, ...], recompute: Recompute
     ) -> None:
-        self.schedule, self.fused = schedule, fused
+        self.schedule, self.fused, self.by_layer = schedule, fused, recompute == "layers"
         self.recomputed = set(range(schedule.stages) if recompute else ())
-        self.recomputed -= {phase.stage for phase in fused if recompute != "layers"}
+        self.recomputed -= {phase.stage for phase in fused if not self.by_layer}
         by_step: dict[int, list[Job]] = defaultdict(list)
         for task in chain(*schedule.orders):
             phases = fused if task.phase in fused else (task.phase,)

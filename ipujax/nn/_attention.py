@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from ipujax.optim._trees import wide_type
 
 QUERIES_IN_BLOCK = 256
+_MANY_KEYS = 4096  # with more, blocks have half the size
 # Causal blocks go in so many loops, each over only the keys that its last query sees. Four do 5/8 of the work of one.
 _CAUSAL_LOOPS = 4
 
@@ -40,25 +41,36 @@ class QueryBlock(NamedTuple):
         return jnp.arange(self.keys)[None] <= self.first + jnp.arange(self.size)[:, None]
 
 
-def by_query_blocks(attend: Callable[[QueryBlock], jax.Array], queries: int, keys: int, is_causal: bool) -> jax.Array:
-    """Joins the results of `attend`, whose second axis from the end is the queries'. It may skip keys if `is_causal`."""
-    if queries <= QUERIES_IN_BLOCK:
-        return attend(QueryBlock(0, queries, keys))
+def by_query_blocks(
+    attend: Callable[[QueryBlock, jax.Array], jax.Array], query: jax.Array, keys: int, is_causal: bool
+) -> jax.Array:
+    """Joins the results of `attend` for each block and its queries. It may skip keys if `is_causal`.
 
-    @partial(jax.checkpoint, static_argnums=(1, 2))
-    def rebuilt(first: jax.Array, size: int, end: int) -> jax.Array:
-        return attend(QueryBlock(first, size, min(end, keys) if is_causal else keys))
+    In `query` and in the results, the queries' axis is the second from the end.
+    """
+    if (queries := query.shape[-2]) <= QUERIES_IN_BLOCK:
+        return attend(QueryBlock(0, queries, keys), query)
+    size = QUERIES_IN_BLOCK // 2 if keys > _MANY_KEYS else QUERIES_IN_BLOCK
 
-    def loop(start: int, end: int) -> jax.Array:
-        firsts = jnp.arange(start, end, QUERIES_IN_BLOCK)
-        stacked = jax.lax.map(lambda first: rebuilt(first, QUERIES_IN_BLOCK, end), firsts)
+    def loop(own: jax.Array, start: int, size: int) -> jax.Array:
+        end = start + own.shape[-2]
+
+        @jax.checkpoint
+        def rebuilt(numbered: tuple[jax.Array, jax.Array]) -> jax.Array:
+            return attend(QueryBlock(numbered[0], size, min(end, keys) if is_causal else keys), numbered[1])
+
+        blocks = jnp.moveaxis(own.reshape(*own.shape[:-2], -1, size, own.shape[-1]), -3, 0)
+        stacked = jax.lax.map(rebuilt, (jnp.arange(start, end, size), blocks))
         return jax.lax.collapse(jnp.moveaxis(stacked, 0, -3), stacked.ndim - 3, stacked.ndim - 1)
 
-    blocks, rest = divmod(queries, QUERIES_IN_BLOCK)
-    loops = min(_CAUSAL_LOOPS, blocks) if is_causal else 1
-    parts = [loop(*ends) for ends in pairwise(blocks * i // loops * QUERIES_IN_BLOCK for i in range(loops + 1))]
-    if rest:
-        parts.append(rebuilt(jnp.asarray(queries - rest), rest, queries))
+    loops = min(_CAUSAL_LOOPS, queries // size) if is_causal else 1
+    edges = [queries // size * i // loops * size for i in range(loops + 1)]
+    parts: list[jax.Array] = []
+    for start, end in pairwise(dict.fromkeys([*edges, queries])):
+        own = query[..., start:end, :]
+        if parts:  # or the loops would run side by side, in both passes, each with room of its own
+            parts[-1], own = jax.lax.optimization_barrier((parts[-1], own))
+        parts.append(loop(own, start, min(size, end - start)))
     return jnp.concatenate(parts, -2)
 
 
@@ -99,9 +111,8 @@ def attention(
     key, value = (each.reshape(math.prod(rows), *each.shape[-3:]).swapaxes(1, 2) for each in (key, value))
     wide = wide_type(query.dtype)
 
-    def attend(block: QueryBlock) -> jax.Array:
-        operands = block.of_queries(grouped, -2), block.of_keys(key, -2)
-        scores = jnp.einsum("rghqf,rgkf->rghqk", *operands, preferred_element_type=wide)
+    def attend(block: QueryBlock, own: jax.Array) -> jax.Array:
+        scores = jnp.einsum("rghqf,rgkf->rghqk", own, block.of_keys(key, -2), preferred_element_type=wide)
         scores *= jnp.asarray(1 / math.sqrt(features) if scale is None else scale, wide)
         masks = [block.causal_mask()[None, None, None]] if is_causal else []
         masks += [] if visible is None else [block.of_pairs(visible)]
@@ -112,7 +123,7 @@ def attention(
         return jnp.einsum("rghqk,rgkf->rghqf", jax.nn.softmax(scores).astype(value.dtype), block.of_keys(value, -2))
 
     # A query that a mask leaves without keys gets the mean of all values, as in JAX, so then none can be skipped.
-    mixed = by_query_blocks(attend, queries, keys, is_causal and mask is None)
+    mixed = by_query_blocks(attend, grouped, keys, is_causal and mask is None)
     return jnp.moveaxis(mixed, 3, 1).reshape(*rows, queries, heads, value.shape[-1])
 
 

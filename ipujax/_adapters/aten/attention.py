@@ -42,8 +42,8 @@ def attention(
     mask = None if attn_mask is None else jnp.atleast_2d(attn_mask)
     dropout_key = call.next_key() if 0 < dropout_p < 1 else None
 
-    def attend(block: QueryBlock) -> Array:
-        scores = _product(block.of_queries(query, -2), block.of_keys(key, -2), -1, enable_gqa, wide(call.dtype))
+    def attend(block: QueryBlock, own: Array) -> Array:
+        scores = _product(own, block.of_keys(key, -2), -1, enable_gqa, wide(call.dtype))
         scores *= 1 / math.sqrt(query.shape[-1]) if scale is None else scale
         if is_causal:
             scores = jnp.where(block.causal_mask(), scores, -math.inf)
@@ -59,7 +59,7 @@ def attention(
         assert dropout_key is not None
         return dropout_key if block.size == query.shape[-2] else random.fold_in(dropout_key, block.first)
 
-    return by_query_blocks(attend, query.shape[-2], key.shape[-2], is_causal)
+    return by_query_blocks(attend, query, key.shape[-2], is_causal)
 
 
 RULES: dict[str, Rule] = {"aten.scaled_dot_product_attention.default": attention}

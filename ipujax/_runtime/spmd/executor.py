@@ -49,7 +49,8 @@ class SpmdExecutor:
         self._changing = self.storage.stored._replace(frozen=[])
         self._whole = NamedSharding(self.mesh, jax.P())
         self._donates = True
-        self._options, self._updates = compiler_options(program, self.devices), dict[int, Executable]()
+        self._options = compiler_options(program, self.devices, by_layer=pacing.by_layer)
+        self._updates: dict[int, Executable] = {}
         self._batch_shapes: dict[int, Shapes] = {}
 
     def compile(self, updates: int = 1) -> None:
