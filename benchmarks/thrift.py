@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -25,27 +26,28 @@ def language_loss(model: ipujax.models.Transformer, ids: jax.Array, compares_row
     return loss - jax.nn.log_softmax(rows @ rows.T).diagonal().mean()
 
 
-def update(loss_fn: Callable[..., jax.Array] = language_loss, **layout: object) -> Callable[[], object]:
+def update(layout: ipujax.Layout, loss_fn: Callable[..., jax.Array] = language_loss) -> Callable[[], object]:
     def make_model() -> ipujax.models.Transformer:
         return ipujax.models.Transformer(2000, 64, layers=16, features=256, rngs=nnx.Rngs(0))
 
-    trainer = ipujax.Trainer(make_model, loss_fn, optax.adam(1e-4), micro_batches=8, layout=ipujax.Layout(**layout))
+    trainer = ipujax.Trainer(make_model, loss_fn, optax.adam(1e-4), micro_batches=8, layout=layout)
     return partial(trainer.step, IDS)
 
 
 def sharding() -> Steps:
-    sharded, in_four = {"replicas": 2, "shard_weights": True}, {"split": 4, "device_mapping": [0] * 4}
+    sharded = ipujax.Layout(replicas=2, shard_weights=True)
+    in_four = replace(sharded, split=4, device_mapping=[0] * 4)
     return {
-        "two plain replicas": update(replicas=2),
-        "sharded, one stage": update(**sharded),
-        "sharded, four phased stages": update(**sharded, **in_four, schedule="phased"),
-        "sharded, four sequential stages": update(**sharded, **in_four, schedule="sequential"),
+        "two plain replicas": update(ipujax.Layout(replicas=2)),
+        "sharded, one stage": update(sharded),
+        "sharded, four phased stages": update(replace(in_four, schedule="phased")),
+        "sharded, four sequential stages": update(replace(in_four, schedule="sequential")),
     }
 
 
-def whole_batch(**layout: object) -> Steps:
+def whole_batch(layout: ipujax.Layout) -> Steps:
     gathering = partial(language_loss, compares_rows=True)
-    return {"an ordinary update": update(**layout), "with whole_batch": update(gathering, **layout)}
+    return {"an ordinary update": update(layout), "with whole_batch": update(layout, gathering)}
 
 
 def gradient(function: Callable[..., jax.Array], *shapes: tuple[int, ...]) -> Callable[[], object]:
@@ -55,7 +57,10 @@ def gradient(function: Callable[..., jax.Array], *shapes: tuple[int, ...]) -> Ca
 
 
 def attention(is_causal: bool) -> Steps:
-    functions = {"JAX's attention": jax.nn.dot_product_attention, "nn.attention": ipujax.nn.attention}
+    functions: dict[str, Callable[..., jax.Array]] = {
+        "JAX's attention": jax.nn.dot_product_attention,
+        "nn.attention": ipujax.nn.attention,
+    }
     return {
         name: gradient(partial(own, is_causal=is_causal), *[(2, 1024, 4, 64)] * 3) for name, own in functions.items()
     }
@@ -73,8 +78,8 @@ def cross_entropy() -> Steps:
 
 RACES: dict[str, Callable[[], Steps]] = {
     "sharding": sharding,
-    "whole_batch": whole_batch,
-    "whole_batch_on_stages": partial(whole_batch, split=4, schedule="1f1b", executor="mpmd"),
+    "whole_batch": partial(whole_batch, ipujax.Layout()),
+    "whole_batch_on_stages": partial(whole_batch, ipujax.Layout(split=4, schedule="1f1b", executor="mpmd")),
     "attention": partial(attention, is_causal=False),
     "causal_attention": partial(attention, is_causal=True),
     "cross_entropy": cross_entropy,

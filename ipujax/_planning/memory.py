@@ -100,7 +100,7 @@ def measure_memory(executor: Executor, layout: Layout, updates: int = 1, details
             compiled, refusal = without_scratch, refusal or f"RESOURCE_EXHAUSTED, in process {refused.index(True)}."
         compiled = [CompiledMemory(*own) for own in stacked(compiled).max(0).tolist()]
     fused = {phase.stage: executor.pacing.schedule.mapping[phase.stage] for phase in executor.pacing.fused}
-    return Memory(compiled, counted, executor.transfers(), stage_needs(executor), budget, refusal, fused, details)
+    return Memory(compiled, counted, stage_needs(executor), budget, refusal, fused, details, executor.transfers())
 
 
 def fullest_count(executor: Executor, updates: int = 1) -> dict[str, int]:

@@ -71,8 +71,8 @@ class Search:
             )
         # The estimates may have been too high, and a refusal should have true figures.
         smallest = self._thriftiest or min(self._refused, key=lambda refusal: refusal.need).candidate
-        if fitting := self._try(smallest, None):
-            return self._named(smallest), table_of([fitting], self._refused, [])
+        if after_all := self._try(smallest, None):
+            return self._named(smallest), table_of([after_all], self._refused, [])
         raise ValueError(self._why_nothing_fits(base, budget or 0))
 
     def _why_nothing_fits(self, base: Layout, budget: int) -> str:

@@ -68,7 +68,9 @@ class Executable:
         return self
 
 
-def compiler_options(program: StagedProgram, devices: np.ndarray, lock_step: bool = True, by_layer: bool = False) -> Options:
+def compiler_options(
+    program: StagedProgram, devices: np.ndarray, lock_step: bool = True, by_layer: bool = False
+) -> Options:
     """With `by_layer` the layout asks for least memory, so lock-step too is scheduled for that."""
     if devices.flat[0].platform != "cpu":
         return {}

@@ -38,7 +38,7 @@ def no_compiling(monkeypatch):
         (lambda: Layout(device_mapping="0,1"), r"such as \[0, 1, 1, 0\]"),
         (lambda: Layout(device_mapping=[0, 1], split=3), "2 entries.*3 stage"),
         (lambda: Layout(split=[1, 2]), "weight paths"),
-        (lambda: Layout(offload=["weights"]), "'optimizer', 'ema'"),
+        (lambda: Layout(offload=["gradients"]), "'optimizer', 'ema', 'weights', 'stash'"),
         (lambda: Layout(budget="GC3"), "number of bytes.*'GC200'"),
         (lambda: Layout().timeline(micro_batches=2), "pass stages="),
         (lambda: Layout(split=2).timeline(stages=3, micro_batches=2), "makes 2"),

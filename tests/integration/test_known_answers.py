@@ -54,7 +54,7 @@ class Normalised(nnx.Module):
         return x
 
 
-@pytest.mark.parametrize(("schedule", "stages"), list(zip(SCHEDULES, [3, 2, 1, 4, 3, 2, 4], strict=True)))
+@pytest.mark.parametrize(("schedule", "stages"), list(zip(SCHEDULES, [3, 2, 1, 4, 3, 2, 4, 3], strict=True)))
 def test_running_statistics_advance_once_per_micro_batch(schedule, stages):
     layout = Layout(schedule=schedule, recompute=stages > 2)
     trainer = Trainer(Normalised(stages), lambda m, x: m(x).sum(), optax.sgd(1.0), micro_batches=2, layout=layout)

@@ -54,12 +54,12 @@ class Memory(Stacked):
         self,
         compiled: list[CompiledMemory],
         counted: list[dict[str, int]],
-        transfers: list[Transfers],
         per_stage: list[dict[str, int]],
         budget: int | None,
         refusal: str | None,
         fused: Mapping[int, int],
         details: Details | None,
+        transfers: Sequence[Transfers] = (),
     ) -> None:
         """`fused` gives the device of each stage whose two passes run as one program."""
         # A TPU's compiler can do without some of the counted buffers.
@@ -77,7 +77,7 @@ class Memory(Stacked):
         fullest, self.per_device = max(zip(compiled, self._uses, strict=True), key=lambda pair: pair[0].on_device)
         self.temporary_bytes, self.device_bytes = fullest.temporary, fullest.on_device
         self.offloaded, self._offloaded, self._transfers = fullest.offloaded, [d.offloaded for d in compiled], transfers
-        self.transfers = by_name(transfers[compiled.index(fullest)])
+        self.transfers = _by_name(transfers[compiled.index(fullest)] if transfers else Transfers())
         self.per_stage, self.budget, self.refusal, self._details = per_stage, budget, refusal, details
         # Within one program the compiler rebuilds cheap values rather than keep them, so it may need much less.
         for device in set(fused.values()) if refusal is None else ():
@@ -132,7 +132,7 @@ class Memory(Stacked):
         return ["device", *present, "total"], rows
 
 
-def by_name(transfers: Transfers) -> dict[str, int]:
+def _by_name(transfers: Transfers) -> dict[str, int]:
     return {name.replace("_", " "): size for name, size in transfers._asdict().items()}
 
 
