@@ -1,9 +1,11 @@
 """`whole_batch`, and the operation that stands for it in a trace. `phases/rehearsal.py` explains how it runs."""
 
+import numbers
 from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
@@ -41,9 +43,14 @@ def whole_batch(x: Tree) -> Tree:
         )
 
     def gather(leaf: jax.Array) -> jax.Array:
-        if not jnp.ndim(leaf):
+        if count > 1 and not isinstance(leaf, jax.Array | np.ndarray | numbers.Number):
+            raise TypeError(
+                f"whole_batch takes JAX arrays, but was given a {type(leaf).__name__}. It cannot run inside a PyTorch "
+                "module, so have the module return its rows, and gather and compare them in loss_fn."
+            )
+        if not np.shape(leaf):
             raise ValueError("whole_batch joins rows, but was given a scalar. To get each micro-batch's, pass x[None].")
-        if is_key(leaf):
+        if count > 1 and is_key(leaf):
             raise TypeError("whole_batch cannot join random keys. Pass jax.random.key_data(keys).")
         return leaf if count == 1 else whole_batch_p.bind(jnp.asarray(leaf), count=count)
 

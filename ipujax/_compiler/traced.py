@@ -13,7 +13,7 @@ from ipujax._compiler.fusible import keeping_fusibles
 from ipujax._compiler.stacks.bands import Banding
 from ipujax._compiler.tracing.equations import Atom, FlatJaxpr, needed_for, nested, read, shape_of, variables
 from ipujax._compiler.tracing.flattening import flatten, prune
-from ipujax._compiler.tracing.gathered import with_gathered_inputs
+from ipujax._compiler.tracing.gathered import from_gathered_alone, with_gathered_inputs
 from ipujax._compiler.tracing.meshes import trace_on_its_mesh, without_meshes
 from ipujax._compiler.tracing.refs import without_refs
 from ipujax._compiler.tracing.refusals import refuse_unsupported
@@ -93,6 +93,9 @@ class Traced:
         banding: Where a stacked array is cut, `inputs`, `shapes`, `names` and `writes` are those of its bands.
         advance: Maps the whole state to the counters' values one micro-batch later.
         unused_weights: The positions, before any banding, of the weights that the objective has no gradient for.
+        repeated_results: The results' leaves that come from gathered rows alone, so that every micro-batch has the
+            whole batch's figure.
+        steady_results: Those that do not come from the data, such as a rehearsal's weights. Each replica keeps one.
     """
 
     jaxpr: FlatJaxpr
@@ -107,10 +110,18 @@ class Traced:
     advance: Callable[..., list[jax.Array]]
     banding: Bandings
     unused_weights: frozenset[int]
+    repeated_results: frozenset[int]
+    steady_results: frozenset[int] = frozenset()
 
     @property
     def result_count(self) -> int:
         return self.result_tree.num_leaves
+
+    @property
+    def gathered_micro_batches(self) -> int:
+        """How many `whole_batch` joins."""
+        rows, own = (sum(shape_of(var).shape[0] for var in self.with_role(role)) for role in (Role.GATHERED, Role.SEED))
+        return rows // max(own, 1)
 
     def name_outputs(self, outputs: Sequence[Atom]) -> Outputs:
         """Tells apart the entries of a list like the jaxpr's outputs."""
@@ -180,6 +191,8 @@ def trace_micro_batch(
     for i, (rows, seed) in enumerate(gathered):
         inputs |= {rows: Input(Role.GATHERED, i), seed: Input(Role.SEED, i)}
 
+    repeated, results = from_gathered_alone(flat.equations, gathered, own.batch), jax.tree.leaves(made.results)
+
     ticking, sources = prune(flat.equations, [changed[i] for i in counters])
     ticking = without_meshes(ticking)
 
@@ -200,6 +213,7 @@ def trace_micro_batch(
         advance=advance,
         banding=Bandings(*(Banding(len(arrays)) for arrays in (shapes.weights, shapes.frozen, shapes.state))),
         unused_weights=frozenset(i for i, var in enumerate(own.weights) if var not in differentiated),
+        repeated_results=frozenset(i for i, atom in enumerate(results) if isinstance(atom, Var) and atom in repeated),
     )
 
 

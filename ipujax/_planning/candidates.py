@@ -41,7 +41,7 @@ class Refusal(NamedTuple):
     candidate: Candidate
     need: int
     exact: bool = False  # or else `need` is a lower bound
-    uses: Mapping[str, int] = MappingProxyType({})  # if it was built
+    culprit: str = "weights"  # the use that is too large
 
 
 class Fitting(NamedTuple):

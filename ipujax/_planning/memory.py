@@ -20,6 +20,7 @@ from ipujax._util.hosts import from_each, stacked
 from ipujax.schedules._lookup import make_schedule
 from ipujax.schedules._tasks import Kind, Phase
 
+IN_UPDATE = "the optimizer's work"
 FOR_CONSTANTS = "put the arrays that the loss closes over into the model, and leave them out of trainable="
 TiedPaths = Mapping[str, Sequence[str]]  # for a tied weight, its paths in the order in which the loss first reads them
 
@@ -113,10 +114,16 @@ class Verdict(NamedTuple):
     uses: dict[str, int]
     budget: int
     refusal: str | None = None  # the compiler's
+    in_optimizer: bool = False  # whether the device is fullest while the optimizer runs
 
     @property
     def spare_bytes(self) -> int:
         return self.budget - sum(self.uses.values())
+
+    def culprit(self, layout: Layout) -> str:
+        """The use that has to shrink. `IN_UPDATE` is the room that the optimizer takes while it runs."""
+        largest = max(self.uses, key=self.uses.__getitem__)
+        return IN_UPDATE if self.in_optimizer and (largest == "scratch" or "weights" in layout.offload) else largest
 
     @property
     def fits(self) -> bool:
@@ -129,21 +136,26 @@ def hold_against_budget(executor: Executor, layout: Layout, updates: int = 1) ->
         return None
     if not (counted := Verdict(fullest_count(executor, updates), budget)).fits:
         return counted
-    memory = measure_memory(executor, layout, updates)
-    return Verdict(memory.per_device, budget, memory.refusal)
+    return verdict_on(measure_memory(executor, layout, updates), budget)
 
 
-def require_fit(executor: Executor, layout: Layout, updates: int = 1) -> Verdict | None:
+def verdict_on(memory: Memory, budget: int) -> Verdict:
+    return Verdict(memory.per_device, budget, memory.refusal, memory._in_optimizer)
+
+
+def require_fit(executor: Executor, layout: Layout, updates: int = 1, searches_line: bool = False) -> Verdict | None:
+    """An optimizer that `searches_line` cannot leave lock-step."""
     if (verdict := hold_against_budget(executor, layout, updates)) is None or verdict.fits:
         return verdict
-    uses, budget, refusal = verdict
+    uses, budget, refusal, _ = verdict
     needs = stage_needs(executor)
     sizes = [n["weights"] + n["gradients"] + n["messages"] + max(n["stash"], n["activations"]) for n in needs]
     stage = sizes.index(max(sizes))
     largest = sorted(uses, key=lambda use: -uses[use])[:3]
     own = ", ".join(f"{use} {in_bytes(size)}" for use, size in needs[stage].items() if size)
-    remedy = _remedy(largest[0], layout, executor.pacing, updates)
-    if executor.pacing.is_one_program and executor.pacing.schedule.devices > 1:
+    may_stream = not (is_one_program(layout.executor) or searches_line)
+    remedy = _remedy(verdict.culprit(layout), layout, executor.pacing, updates, may_stream)
+    if executor.pacing.is_one_program and executor.pacing.schedule.devices > 1 and not searches_line:
         remedy += ", or leave lock-step with Layout(executor='mpmd')"
     total, is_exact = sum(uses.values()), "scratch" in uses and refusal is None
     limit = "the budget is" if layout.budget is not None else "JAX may use"
@@ -158,10 +170,10 @@ def require_fit(executor: Executor, layout: Layout, updates: int = 1) -> Verdict
     )
 
 
-def _remedy(use: str, layout: Layout, pacing: Pacing, updates: int) -> str:
+def _remedy(use: str, layout: Layout, pacing: Pacing, updates: int, may_stream: bool) -> str:
     """It names no option that is set already, or that the layout's executor would refuse."""
     split, smaller = "split the model over more devices with Layout(split=n)", "use smaller micro-batches"
-    spread, may_stream = spread_of(layout), not is_one_program(layout.executor)
+    spread = spread_of(layout)
 
     def offload(name: str) -> list[str]:
         return [f"set Layout(offload={(*layout.offload, name)!r})"] * (name not in layout.offload)
@@ -176,7 +188,7 @@ def _remedy(use: str, layout: Layout, pacing: Pacing, updates: int) -> str:
         shard = ["set shard_optimizer_state=True"] * (layout.replicas > 1 and not spread.sharded)
         return " or ".join([*offload(use), *shard, split])
     if use in ("weights", "gradients"):
-        changes = [split, "train fewer weights with trainable="]
+        changes = [split, *["train fewer weights with trainable="] * pacing.schedule.training]
         if "weights" in (*spread.sharded, *spread.offload):
             changes.append("give each device more stages, by repeating it in device_mapping")
         elif may_stream:
@@ -186,6 +198,8 @@ def _remedy(use: str, layout: Layout, pacing: Pacing, updates: int) -> str:
     return {
         "batch": "lower updates_per_execution" if updates > 1 else "use more replicas or a smaller batch",
         "constants": FOR_CONSTANTS,
+        IN_UPDATE: "use an optimizer with less state, or split the largest weights over a stage mesh, over sharding "
+        "replicas or, if they are stacked layers, into more stages",
         "gathered": "give whole_batch smaller arrays",
         "messages": f"cut where the activations are smaller or {smaller}",
         "scratch": f"{by_layer}add checkpoints (ipujax.checkpoint, or checkpoints= on a scan or LSTM), {smaller} or {split}",

@@ -1,8 +1,7 @@
 """Makes the executor of one traced micro-batch under any layout, choosing the cuts where the layout asks."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -50,6 +49,7 @@ class Planner:
 
     Args:
         present: Where the state is now, if its executors should leave it there.
+        as_written: As for a `Splitter`.
     """
 
     def __init__(
@@ -59,15 +59,21 @@ class Planner:
         aliases: Mapping[str, set[str]],
         micro_batches: int,
         present: Storage | None = None,
+        as_written: bool = False,
     ) -> None:
         self.traced, self.outline, self.micro_batches = traced, outline, micro_batches
-        self._aliases, self._present = aliases, present
+        self._aliases, self._present, self._as_written = aliases, present, as_written
         self._chains: dict[Machine, Chain] = {}
         self._passes: dict[tuple[Cuts, int, str, bool], Passes] = {}
 
     @cached_property
     def splitter(self) -> Splitter:
-        return Splitter(self.traced, self._aliases)
+        return Splitter(self.traced, self._aliases, self._as_written)
+
+    @cached_property
+    def _in_turn(self) -> "Planner":
+        """For a split that needs a model's calls one after the other."""
+        return Planner(self.traced, self.outline, self._aliases, self.micro_batches, self._present, as_written=True)
 
     @cached_property
     def starts(self) -> list[Cut]:
@@ -126,10 +132,8 @@ class Planner:
             if not self.traced.training:
                 partition = replace(partition, count=max(partition.count, at_least))
             return self._assemble(layout, self._differentiate(partition, layout))
-        if self.splitter.traced is not self.traced and not self._can_split(layout.split):
-            as_written = Planner(self.traced, self.outline, self._aliases, self.micro_batches, self._present)
-            as_written.splitter = Splitter(self.traced, self._aliases, as_written=True)
-            return as_written.build(layout, at_least, budgeted)
+        if self.splitter.followers and not self.splitter.can_make(layout.split, self._in_turn.splitter):
+            return self._in_turn.build(layout, at_least, budgeted)
         if not isinstance(layout.split, int):
             cuts = self.splitter.cuts_at(layout.split)
             if self.traced.training and cuts and self._has_no_work_before(cuts[0]):
@@ -145,14 +149,6 @@ class Planner:
             if verdict is None or verdict.fits:
                 break
         return executor  # if none fits, the smallest
-
-    def _can_split(self, split: int | Sequence[str]) -> bool:
-        """With a model's calls side by side, a split may have no room that it has with one after the other."""
-        if isinstance(split, int):
-            return split <= len(self.starts)
-        with suppress(ValueError):
-            return bool(self.splitter.cuts_at(split))
-        return False
 
     def _has_no_work_before(self, cut: Cut) -> bool:
         return cut == min(self.splitter.reads) and not flops(self.splitter.equations[: cut.equation])

@@ -19,6 +19,7 @@ from ipujax._compiler.program import StagedProgram
 from ipujax._compiler.stacks.bands import Origin
 from ipujax._compiler.traced import Input, Role, of_role
 from ipujax._compiler.tracing.equations import shape_of
+from ipujax._runtime.state.figures import counted_once
 from ipujax._runtime.state.update_rule import Arrays, BatchOutcome
 from ipujax.optim._accumulate import add_gradient, final_factor
 from ipujax.optim._trees import wide_type
@@ -117,7 +118,8 @@ class MicroBatching:
             [one] = [shape_of(var) for var, own in self._traced.with_role(use).items() if own == position]
         else:
             one = shapes.state[position] if use is Role.COUNTER else shape_of(self._results[position])
-        return jax.ShapeDtypeStruct((self._count, *one.shape), one.dtype) if resident.is_stacked else one
+        count = 1 if use is Tally.RESULT and position in self._traced.steady_results else self._count
+        return jax.ShapeDtypeStruct((count, *one.shape), one.dtype) if resident.is_stacked else one
 
     def origin_of(self, resident: Resident) -> tuple[Role, Origin]:
         """Which of the state's arrays it is, or is a band of."""
@@ -197,6 +199,9 @@ class MicroBatching:
         """Puts the results in the batch's order, and averages the replicas' running state."""
         in_order = [jax.lax.collapse(tallies[result].swapaxes(0, 1), 0, 2) for result in self.results]
         results = self._traced.result_tree.unflatten(jax.tree.unflatten(self._result_tree, in_order)[0])
+        if repeated := self._traced.repeated_results:
+            marks = self._traced.result_tree.unflatten([i in repeated for i in range(self._traced.result_count)])
+            results = counted_once(results, marks, self._traced.gathered_micro_batches)
         if not self._traced.training:
             return BatchOutcome(results, variables, gradients)
         banding = self._traced.banding.state

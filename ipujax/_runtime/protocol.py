@@ -33,6 +33,7 @@ class CompiledMemory(NamedTuple):
     temporary: int  # what only a running update needs
     offloaded: int  # kept in host memory
     on_device: int
+    in_optimizer: bool = False  # whether that is known to be while the optimizer runs
 
 
 class Transfers(NamedTuple):

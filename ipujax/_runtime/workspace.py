@@ -97,6 +97,7 @@ class Workspace:
             residents[Resident(batching.mapping[phase.stage], Role.RUNNING, position)] = jnp.asarray(new)
         results = read(values, jax.tree.leaves((code.results, code.weighting)))
         for key, new in zip(batching.results, results, strict=False):
+            # The index is clamped, so a steady result has the one entry.
             residents[key] = jax.lax.dynamic_update_index_in_dim(residents[key], jnp.asarray(new), self.micro_batch, 0)
 
     def adder(self, code: PhaseCode, total: Resident, values: Values) -> Merge:

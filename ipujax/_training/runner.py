@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 
 from ipujax._planning.layout import Layout, executor_of, known_stages, mapping_for, per_replica, spread_of
-from ipujax._planning.memory import require_fit
+from ipujax._planning.memory import Verdict, require_fit
 from ipujax._planning.plan import make_plan
 from ipujax._planning.planner import Planner
 from ipujax._planning.profiling.profile import make_profile
@@ -152,7 +152,7 @@ class Runner:
             built = self._forward[purpose] = Built(planner.build(layout, self._stages, budgeted))
             self._leader = leader or built.executor
         if budgeted and within_budget and not built.ready_for:
-            require_fit(built.executor, self.layout)
+            self._require_fit(built.executor)
             built.ready_for[1] = None
         built.last_used = next(self._uses)
         return built.executor
@@ -191,10 +191,13 @@ class Runner:
 
     def profile(self, batch: Batch) -> Profile:
         self.require_runnable(batch, spread_of(self.layout))
-        require_fit(executor := self.training_executor(batch, is_typical=False), self.layout)
+        self._require_fit(executor := self.training_executor(batch, is_typical=False))
         self.state_for(executor)
         tied = self.computation.paths_as_read(batch)
         return make_profile(self.store, executor, batch.leaves, self.layout, self.planner(batch), tied)
+
+    def _require_fit(self, executor: Executor, updates: int = 1) -> Verdict | None:
+        return require_fit(executor, self.layout, updates, self.computation.outline.searches_line)
 
     def state_for(self, executor: Executor) -> State:
         """The state, where that executor needs it."""
@@ -246,7 +249,7 @@ class Runner:
         updates = updates if executor.pacing.is_one_program else 1
         if updates not in built.ready_for:
             with pausing_collection():
-                verdict = require_fit(executor, self.layout, updates)
+                verdict = self._require_fit(executor, updates)
                 self.store.require_values()
                 executor.compile(updates)
             self.state_for(executor)
@@ -302,7 +305,7 @@ class Runner:
     def gradients(self, batch: Batch) -> list[StateArray]:
         self.store.require_values()
         executor = self.training_executor(batch)
-        require_fit(executor, self.layout)
+        self._require_fit(executor)
         return executor.gradients(self.state_for(executor), batch.leaves)
 
     def average_positions(self) -> list[int]:

@@ -58,7 +58,7 @@ def by_query_blocks(
         def rebuilt(numbered: tuple[jax.Array, jax.Array]) -> jax.Array:
             return attend(QueryBlock(numbered[0], size, min(end, keys) if is_causal else keys), numbered[1])
 
-        blocks = jnp.moveaxis(own.reshape(*own.shape[:-2], -1, size, own.shape[-1]), -3, 0)
+        blocks = jnp.moveaxis(own.reshape(*own.shape[:-2], (end - start) // size, size, own.shape[-1]), -3, 0)
         stacked = jax.lax.map(rebuilt, (jnp.arange(start, end, size), blocks))
         return jax.lax.collapse(jnp.moveaxis(stacked, 0, -3), stacked.ndim - 3, stacked.ndim - 1)
 

@@ -45,7 +45,9 @@ def linear_cross_entropy(hidden: ArrayLike, kernel: ArrayLike, labels: ArrayLike
         raise TypeError(f"labels must be the numbers of classes, but their type is {labels.dtype}. Pass integers.")
     dtype = jnp.result_type(hidden, kernel, float)
     rows, wanted = hidden.reshape(-1, len(kernel)).astype(dtype), labels.ravel().astype(jnp.int32)
-    losses = _losses(rows, kernel.astype(dtype), wanted)
+    # Inside `shard_map`, both operands must vary over every mesh axis that any argument varies over.
+    zero = sum(jnp.zeros_like(each, dtype, ()) for each in (hidden, kernel, labels))
+    losses = _losses(rows + zero, kernel.astype(dtype) + zero, wanted)
     return jnp.where(wanted < 0, 0, jnp.where(wanted < kernel.shape[1], losses, jnp.nan)).reshape(labels.shape)
 
 
@@ -72,7 +74,7 @@ def _forward(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> tuple[j
         is_here = (columns >= 0) & (columns < block.shape[1])
         return jnp.logaddexp(log_sums, jax.nn.logsumexp(logits, 1)), jnp.where(is_here, picked, chosen)
 
-    zeros = jnp.zeros(len(hidden), wide_type(hidden.dtype))
+    zeros = jnp.zeros_like(hidden, wide_type(hidden.dtype), len(hidden))
     log_sums, chosen = _over_blocks(step, (zeros - jnp.inf, zeros), kernel)
     return log_sums - chosen, (hidden, kernel, labels, log_sums)
 
@@ -90,7 +92,7 @@ def _backward(kept: Kept, seeds: jax.Array) -> tuple[jax.Array, jax.Array, None]
             of_kernel, of_block, first, 1
         )
 
-    start = jnp.zeros(hidden.shape, log_sums.dtype), jnp.zeros_like(kernel)
+    start = jnp.zeros_like(hidden, log_sums.dtype), jnp.zeros_like(kernel)
     of_hidden, of_kernel = _over_blocks(step, start, kernel)
     return of_hidden.astype(hidden.dtype), of_kernel, None
 

@@ -13,7 +13,7 @@ import optax
 import pytest
 from flax import nnx
 
-from ipujax import Layout, Trainer
+from ipujax import Layout, Trainer, whole_batch
 
 torch = pytest.importorskip("torch")
 from torch_loop import SGD, TorchLoop, assert_same_module, check, mean_square, normal  # noqa: E402
@@ -333,3 +333,13 @@ def test_other_mistakes(act, message):
 def test_torchscript():
     with pytest.raises(TypeError, match="TorchScript"):
         Trainer(torch.jit.script(nn.Linear(3, 3)))
+
+
+def test_whole_batch_inside_a_module_is_refused_with_the_way_out():
+    class Gathering(torch.nn.Linear):
+        def forward(self, x):
+            return whole_batch(super().forward(x))
+
+    trainer = Trainer(Gathering(2, 2), lambda model, x: model(x).var(), optax.sgd(0.1), micro_batches=2)
+    with pytest.raises(TypeError, match="have the module return its rows"):
+        trainer.step(np.ones((4, 2), "f4"))

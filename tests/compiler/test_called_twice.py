@@ -78,3 +78,21 @@ def test_calls_stay_one_after_the_other_if_they_must_or_if_the_split_needs_it(lo
     trainer = Trainer(*arguments, layout=Layout(split=split))
     assert len(weights_by_stage(trainer, batch)) == stages
     assert_close(trainer.gradients(batch), PlainLoop(*arguments).gradients(batch)[0])
+
+
+def test_a_path_still_cuts_at_the_second_use_of_a_weight_that_begins_the_stage_before():
+    trainer = Trainer(chain(2, marked=False), twice, optax.sgd(0.1), layout=Layout(split=["stages/0"]))
+    assert [stage.layers for stage in trainer.plan(pairs(4)).stages] == [["stages/0/0", "stages/1/0"]] * 2
+
+
+def test_calls_stay_one_after_the_other_where_a_cut_would_part_running_state():
+    def centred(model, batch):
+        first, second = model(batch[0]), model(batch[1] - model.centre[...])
+        model.centre[...] = second.mean(0, keepdims=True)
+        return (first * second).mean()
+
+    model = chain(3, marked=False)
+    model.centre = nnx.BatchStat(jax.numpy.zeros((1, 4)))
+    arguments = model, centred, optax.sgd(0.1)
+    trainer = Trainer(*arguments, micro_batches=2, layout=Layout(split=["stages/1"]))
+    assert_close(trainer.gradients(pairs(4)), PlainLoop(*arguments, 2).gradients(pairs(4))[0])

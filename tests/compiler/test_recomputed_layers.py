@@ -87,6 +87,16 @@ def test_a_layer_is_the_outermost_repeated_block(names, layers):
     assert list(dict.fromkeys(_layers_by_name(names.split()).values())) == layers.split()
 
 
+def test_an_embedding_needs_no_second_table_for_its_gradient():
+    def peak(recompute):
+        model = nnx.eval_shape(lambda: nnx.Sequential(nnx.Embed(50_000, 4, rngs=nnx.Rngs(0)), Blocks(2)))
+        layout = Layout(recompute=recompute, executor="mpmd")
+        trainer = Trainer(model, lambda m, ids: m(ids).mean(), optax.sgd(0.1), micro_batches=2, layout=layout)
+        return trainer.plan(np.zeros(4, "i4")).peak_bytes
+
+    assert peak("layers") < 1.01 * peak(False)
+
+
 def test_other_words_are_refused():
     with pytest.raises(TypeError, match="recompute must be True or False, or 'layers'; got 'layer'"):
         Layout(recompute="layer")

@@ -95,6 +95,15 @@ def test_linear_cross_entropy_is_optaxs(classes, size):
     assert jnp.isnan(nn.linear_cross_entropy(hidden[0, 0], kernel, classes))
 
 
+def test_linear_cross_entropy_inside_shard_map_and_attention_without_rows():
+    (hidden, kernel), labels = normal((4, 3), (3, 9)), jnp.arange(4)
+    specs = {"in_specs": (jax.P("d"), jax.P(), jax.P("d")), "out_specs": jax.P("d")}
+    apart = jax.shard_map(nn.linear_cross_entropy, mesh=jax.sharding.Mesh(jax.devices()[:2], "d"), **specs)
+    expected = value_and_gradients(lambda *own: nn.linear_cross_entropy(*own, labels), hidden, kernel)
+    assert_close(value_and_gradients(lambda *own: apart(*own, labels), hidden, kernel), expected)
+    assert nn.attention(*normal(*[(0, 9, 2, 3)] * 3)).shape == (0, 9, 2, 3)
+
+
 def test_their_memory_grows_with_the_length_and_not_with_the_vocabulary(monkeypatch):
     monkeypatch.undo()
 

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import optax
 import pytest
 from flax import nnx
@@ -66,7 +67,8 @@ def test_a_refusal_names_a_budget_that_is_enough_and_no_option_that_it_has_tried
     words = str(refusal.value)
     assert "at least" not in words
     assert "Layout(offload" not in words
-    assert ("executor='auto'" in words) == bool(given)
+    assert ("executor='auto'" if given else "an optimizer with less state") in words
+    assert given or "micro-batches" not in words  # the optimizer's work is the same for any
     need = int(re.search(r"\(([\d,]+) bytes\)", words)[1].replace(",", ""))
     layout = trainer.autoplan(BATCH, devices=1, budget=need, show=False)
     assert trainer.with_layout(layout).plan(BATCH).memory.device_bytes == need
@@ -86,3 +88,20 @@ def test_a_layout_that_is_over_budget_is_advised_only_what_it_lacks(layout, advi
     with pytest.raises(ValueError, match=advised) as refusal:
         trainer.step(BATCH)
     assert not_advised not in str(refusal.value)
+
+
+def test_a_line_search_is_not_advised_to_stream():
+    trainer = Trainer(chain(2, 512), mse, optax.lbfgs(), layout=Layout(budget=MIB, offload="optimizer"))
+    with pytest.raises(ValueError, match="does not fit") as refusal:
+        trainer.step(BATCH)
+    assert not re.search("offload|mpmd", str(refusal.value))
+
+
+def test_it_passes_over_layouts_that_the_model_cannot_have():
+    def loss_fn(model, batch):
+        jax.debug.callback(lambda: None, ordered=True)
+        return mse(model, batch)
+
+    trainer = Trainer(nnx.eval_shape(lambda: chain(4, 512, marked=False)), loss_fn, optax.sgd(0.1), micro_batches=2)
+    layout = trainer.autoplan(BATCH, devices=2, budget=3.5 * MIB, show=False)
+    assert (layout.replicas, layout.stage_mesh, layout.offload) == (1, None, ("weights",))

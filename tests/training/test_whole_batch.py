@@ -7,10 +7,11 @@ import optax
 import pytest
 from flax import nnx
 from oracle import PlainLoop, assert_close, micro_batches_of, promoting
-from zoo import EXECUTORS, Noisy, chain, pairs
+from zoo import EXECUTORS, STACKED, Noisy, Scanned, chain, pairs
 
 import ipujax
 from ipujax import Layout, Precision, Trainer, Weighted, whole_batch
+from ipujax.metrics import Sum
 
 SGD = optax.sgd(0.1)
 
@@ -182,3 +183,31 @@ def test_predict_refuses_it_and_a_jitted_function_gathers_only_in_a_trainer():
     assert gather(x[:2]).tolist() == [0, 1]
     with pytest.raises(ValueError, match="cannot be used in predict"):
         trainer.predict(x, lambda model, x: ipujax.whole_batch(x))
+
+
+def test_a_figure_of_all_the_rows_counts_once_however_a_batch_is_cut():
+    def loss_fn(model, x):
+        rows = whole_batch(x * model["w"])
+        return Weighted(rows.sum(), len(rows)), {"all": Sum((rows >= 0).sum()), "own": Sum((x >= rows.min()).sum())}
+
+    trainer = Trainer({"w": jnp.ones(())}, loss_fn, SGD, micro_batches=2, layout=Layout(replicas=2))
+    logs = trainer.evaluate([np.zeros(8, "f4"), np.ones(7, "f4")])
+    assert logs == pytest.approx({"loss": 7 / 15, "all": 15, "own": 15})
+    assert [int(trainer.step(np.ones(8, "f4"))[name]) for name in ("all", "own")] == [8, 8]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_layers_may_follow_it_and_their_weights_are_not_kept_for_each_micro_batch(executor):
+    def loss_fn(model, batch):
+        return (model.last(model.through(whole_batch(model.first(batch[0])))) ** 2).mean()
+
+    class Headed(Scanned):
+        def through(self, x):
+            return nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry, transform_metadata=STACKED)(x, self.blocks)
+
+    model, batch = Headed(2, 128, hidden=128, norm=True), pairs(32)
+    trainer = Trainer(model, loss_fn, SGD, micro_batches=32, layout=Layout(executor=executor))
+    assert_close(trainer.gradients(batch), PlainLoop(model, loss_fn, SGD).gradients(batch)[0])
+    memory = trainer.plan(batch).memory
+    assert memory.device_bytes < 8 * memory.per_device["weights"]

@@ -48,17 +48,18 @@ class Splitter:
         as_written: Whether the calls of a model that is called twice stay one after the other.
 
     Attributes:
+        followers: The ids of the equations that have been moved to an earlier call's.
         reads: The weights that are read at each place, for the places that read any, in order.
     """
 
     def __init__(self, traced: Traced, aliases: Mapping[str, set[str]], as_written: bool = False) -> None:
-        self.traced, followers = (traced, set[int]()) if as_written else side_by_side(traced)
+        self.traced, self.followers = (traced, set[int]()) if as_written else side_by_side(traced)
         self.aliases, (self.equations, floats) = aliases, live_equations(self.traced)
         weights = WeightReads(self.traced, self.equations, floats)
         self._names, self._dimensions, self._uses_of = weights.names, weights.dimensions, weights.uses_of
         self.reads: dict[Cut, list[Use]] = {}
         for index, equation in enumerate(self.equations):
-            if not floats[index] and id(equation) not in followers:
+            if not floats[index] and id(equation) not in self.followers:
                 self.reads |= {Cut(index, step): own for step, own in enumerate(weights.by_step(equation)) if own}
 
     def partition(self, cuts: Sequence[Cut], count: int) -> Partition:
@@ -80,6 +81,17 @@ class Splitter:
     def layer_starts(self) -> list[Cut]:
         """Where a cut makes sense, and running state allows one."""
         return [cut for cut in self._boundaries() if not self._states_across(cut)]
+
+    def can_make(self, split: int | Sequence[str], as_written: "Splitter") -> bool:
+        """Whether the calls can stay side by side. A path may name a later call, or cut across some running state."""
+        if isinstance(split, int):
+            return split <= len(self.layer_starts()) + 1
+        try:
+            meant, cuts = as_written.cuts_at(split), self.cuts_at(split)
+        except ValueError:
+            return False
+        is_in_later_call = any(id(as_written.equations[cut.equation]) in self.followers for cut in meant)
+        return not (is_in_later_call or any(map(self._states_across, cuts)))
 
     def why_so_few_layers(self) -> str:
         states = [name for cut in self._boundaries() for name in self._states_across(cut)]

@@ -8,7 +8,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, primitives
 
 from ipujax._compiler.marks import CHECKPOINT, runs_in_segments
 from ipujax._compiler.partitioning.reads import Use, WeightReads
@@ -65,19 +65,20 @@ class LayerFinder:
     def _rebuilt(self, equation: JaxprEqn) -> Rebuilt:
         if equation.effects or is_named(equation, CHECKPOINT) or runs_in_segments(equation):
             return Rebuilt.NEVER
+        # An embedding keeps only its indices, and outside a remat its gradient is added by rows.
+        if equation.primitive is primitives.gather_p and self._reads.by_step(equation)[0]:
+            return Rebuilt.NEVER
         return Rebuilt.BY_STEP if self._reads.scans_weights(equation) else Rebuilt.WHOLE
 
     def _starts(self, equations: Sequence[JaxprEqn], live_bytes: Sequence[int]) -> Iterable[int]:
         """Between one layer's last weight and the next one's first, the latest place where least has to be kept."""
-        first, latest, latest_index = None, None, 0
+        latest: tuple[Use, int] | None = None  # the layer whose weight was read last, and where
         for index, equation in enumerate(equations):
-            if not (uses := self._reads.by_step(equation)[0]):
-                continue
-            use = uses[0]
-            if first and (self._layer(use) != self._layer(first) or first == use != latest):  # or a shared one again
-                yield min(range(index, latest_index, -1), key=live_bytes.__getitem__)
-                first = None
-            first, latest, latest_index = first or use, use, index
+            if uses := self._reads.by_step(equation)[0]:
+                layer = self._layer(uses[0])
+                if latest and layer != latest[0]:
+                    yield min(range(index, latest[1], -1), key=live_bytes.__getitem__)
+                latest = layer, index
 
     def _layer(self, use: Use) -> Use:
         """The layers of a stack go by their numbers, whichever module holds the weight."""

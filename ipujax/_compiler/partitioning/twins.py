@@ -25,25 +25,22 @@ _MOST_TWINS = 16  # more are the steps of an unrolled loop, which should keep th
 
 class SideBySide(NamedTuple):
     traced: Traced
-    followers: set[int]  # the ids of the equations that directly follow a twin
+    followers: set[int]  # the ids of the equations that have been moved to an earlier twin
 
 
 def side_by_side(traced: Traced) -> SideBySide:
     """It returns the same `traced` if there are no twins."""
     equations, floats = live_equations(traced)
     finder = _TwinFinder(traced, equations, floats)
-    ordered, followers, has_twins = list[JaxprEqn](), set[int](), False
+    ordered, followers = list[JaxprEqn](), set[int]()
     for index in range(len(equations)):
         needed, twins = finder.take(index)
         ordered += [equations[i] for i in needed]
-        own, has_twins = [equations[i] for i in twins], has_twins or len(twins) > 1
-        if len(own) > 1 and finder.scans_layers(twins[0]):
-            ordered += _one_scan(own)
-        else:
-            ordered += own
-            followers.update(map(id, own[1:]))
+        own = [equations[i] for i in twins]
+        ordered += _one_scan(own) if len(own) > 1 and finder.scans_layers(twins[0]) else own
+        followers.update(map(id, own[1:]))
     return SideBySide(
-        replace(traced, jaxpr=replace(traced.jaxpr, equations=ordered)) if has_twins else traced, followers
+        replace(traced, jaxpr=replace(traced.jaxpr, equations=ordered)) if followers else traced, followers
     )
 
 
@@ -108,7 +105,7 @@ def _stacked_results(scan: JaxprEqn) -> Sequence[Var]:
 def _one_scan(scans: Sequence[JaxprEqn]) -> list[JaxprEqn]:
     """Each of its steps is a step of each of the scans. Beside it, there may be casts and copies."""
     operands = [scan_operands(scan, scan.invars) for scan in scans]
-    inputs, options = free_variables(scans), scans[0].params
+    inputs, options = free_variables(scans), {name: scans[0].params[name] for name in ("length", "reverse", "unroll")}
     stacked = [var for var in dict.fromkeys(variables(chain(*(own.stacked for own in operands)))) if var in inputs]
     carried = [var for scan, own in zip(scans, operands, strict=True) for var in scan.outvars[: len(own.carry)]]
     results = [var for scan in scans for var in _stacked_results(scan)]
@@ -125,6 +122,6 @@ def _one_scan(scans: Sequence[JaxprEqn]) -> list[JaxprEqn]:
             return after, read(slices, results)
 
         starts = [read(values, own.carry) for own in operands]
-        return jax.tree.leaves(jax.lax.scan(step, starts, read(values, stacked), options["length"], options["reverse"]))
+        return jax.tree.leaves(jax.lax.scan(step, starts, read(values, stacked), **options))
 
     return in_place_of(together, inputs, [*carried, *results], scans[0])

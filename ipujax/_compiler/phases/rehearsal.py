@@ -32,7 +32,7 @@ from ipujax._compiler.tracing.equations import (
     shape_of,
     variables,
 )
-from ipujax._compiler.tracing.flattening import inlined, trace
+from ipujax._compiler.tracing.flattening import inlined, prune, trace
 from ipujax._compiler.tracing.meshes import trace_on_its_mesh, without_meshes
 from ipujax._compiler.tracing.refusals import source_line
 from ipujax._util.arrays import is_key
@@ -51,7 +51,7 @@ def rehearsal_for(partition: Partition, rewrite: Rewrite) -> Rehearsal | None:
     later = descendants(partition.equations, gathered)
     tail = _tail_gradient(partition, gathered, later, rewrite) if traced.training else None
     heard = [*(call.invars[0] for call in calls.values()), *(tail.reads if tail else ())]
-    forward = _forward_only(partition, heard, later)
+    forward = _forward_only(partition, heard, len(calls), later)
     phases = slice_phases(differentiate(forward, rewrite), (), split_backward=False)
     return Rehearsal(StagedProgram(forward.traced, phases), _Exchange(dict(zip(calls, gathered, strict=True)), tail))
 
@@ -92,14 +92,16 @@ def _tail_gradient(partition: Partition, gathered: list[Var], later: set[Var], r
     shapes = [jax.ShapeDtypeStruct((), jnp.float32), *map(shape_of, (*gathered, *reads))]
     flat = rewrite(without_meshes(trace_on_its_mesh(lambda: trace(gradient, shapes, final=True))))
     # A term that is only added to the loss, say, has no bearing on the gradient, and need not be rehearsed.
-    equations, first = needed_for(flat.equations, flat.outputs), 1 + len(gathered)
-    used = set(free_variables(equations, flat.outputs))
-    kept = {inner: outer for inner, outer in zip(flat.inputs[first:], reads, strict=True) if inner in used}
-    return _TailGradient(replace(flat, inputs=[*flat.inputs[:first], *kept], equations=equations), list(kept.values()))
+    (pruned, used), first = prune(flat.equations, flat.outputs), 1 + len(gathered)
+    renamed = dict(zip(used, pruned.inputs, strict=True))
+    kept = {inner: outer for inner, outer in zip(flat.inputs[first:], reads, strict=True) if inner in renamed}
+    inputs = [renamed.get(var, var) for var in (*flat.inputs[:first], *kept)]
+    closed_over = pruned.constants | {renamed[var]: value for var, value in flat.constants.items() if var in renamed}
+    return _TailGradient(replace(pruned, inputs=inputs, constants=closed_over), list(kept.values()))
 
 
-def _forward_only(partition: Partition, heard: Sequence[Atom], later: set[Var]) -> Partition:
-    """The same stages, with `heard` as their results. Random keys among those become plain integers."""
+def _forward_only(partition: Partition, heard: Sequence[Atom], gathered: int, later: set[Var]) -> Partition:
+    """The same stages, with `heard` as their results, of which the first few are `gathered`. Keys become integers."""
     traced, outputs, unwrapping = partition.traced, list(heard), list[JaxprEqn]()
     for index, atom in enumerate(heard):
         if is_key(shape_of(atom)):
@@ -110,6 +112,7 @@ def _forward_only(partition: Partition, heard: Sequence[Atom], later: set[Var]) 
     _refuse_effects(equations)
     stages = dict(zip(map(id, partition.equations), partition.stages, strict=True))
     idle = {var: Input(Role.FIXED, i) for var, i in traced.with_role(Role.RUNNING).items() if i not in writes}
+    varying = descendants(equations, traced.with_role(Role.BATCH, Role.COUNTER, Role.RUNNING))
     traced = replace(
         traced,
         jaxpr=replace(traced.jaxpr, equations=equations, outputs=outputs),
@@ -118,6 +121,8 @@ def _forward_only(partition: Partition, heard: Sequence[Atom], later: set[Var]) 
         training=False,
         weighted=False,
         writes=writes,
+        repeated_results=frozenset(),
+        steady_results=frozenset(i for i in range(gathered, len(outputs)) if outputs[i] not in varying),
     )
     return Partition(traced, equations, [stages.get(id(e), partition.count - 1) for e in equations], partition.count)
 
@@ -162,13 +167,14 @@ class _Exchange:
             return inputs
         smooth = {position: own for (_, position), own in inputs.items() if _is_inexact(self.gathered[position])}
 
-        def add(totals: list[jax.Array], reads: Sequence[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
+        def add(totals: list[jax.Array], micro_batch: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+            reads = (each[micro_batch if len(each) == count else 0] for each in heard[len(rows) :])  # or it is steady
             typed = map(_typed, reads, tail.reads)
             weight, *gradients = map(jnp.asarray, tail.function(loss_scale, *rows, *typed))
             return [t + weight.astype(t.dtype) * g for t, g in zip(totals, widen(gradients), strict=True)], weight
 
         count, zeros = len(heard[0]), widen(list(map(jnp.zeros_like, smooth.values())))
-        totals, weights = jax.lax.scan(add, zeros, heard[len(rows) :], count)
+        totals, weights = jax.lax.scan(add, zeros, jnp.arange(count))
         # Each micro-batch's gradient will be multiplied by its own weight.
         for (position, own), total in zip(smooth.items(), totals, strict=True):
             seeds = total.reshape(count, -1) / weights[:, None].astype(total.dtype)

@@ -45,6 +45,14 @@ def with_gathered_inputs(flat: FlatJaxpr) -> tuple[FlatJaxpr, list[Gathered]]:
     return replace(flat, inputs=[*flat.inputs, *jax.tree.leaves(gathered)], equations=equations), gathered
 
 
+def from_gathered_alone(equations: list[JaxprEqn], gathered: list[Gathered], batch: list[Var]) -> set[Var]:
+    """The values that depend on the batch, but only through `whole_batch`."""
+    if not (rows := {own.rows for own in gathered}):
+        return set()
+    others = [equation for equation in equations if rows.isdisjoint(variables(equation.invars))]
+    return descendants(equations, rows) - descendants(others, batch)
+
+
 def _refuse_nested_and_chained(equations: list[JaxprEqn]) -> None:
     for equation in equations:
         for inner in (inner for inner in nested(equation) if inner.primitive is whole_batch_p):

@@ -20,6 +20,10 @@ OWN_DEVICES = (
 )
 
 
+class UnsuitableLayout(ValueError):
+    """The model could run under another layout."""
+
+
 def source_line(*equations: JaxprEqn) -> str:
     """The innermost caller that is not a library, as `file:line (function)`, of the first that has one."""
     tracebacks: list[Any] = [equation.source_info.traceback for equation in equations]  # JAX exports no such type
@@ -53,17 +57,17 @@ def refuse_ordered_effects(equations: Iterable[JaxprEqn]) -> None:
     """For a program that runs on several devices."""
     for equation in reversed(list(at_any_depth(equations))):
         if any(type(effect).__name__.startswith("Ordered") for effect in equation.effects):
-            raise ValueError(
+            raise UnsuitableLayout(
                 f"The callback at {source_line(equation)} is ordered, which JAX allows only in a program for one "
                 "device. Pass ordered=False, or use Layout(executor='mpmd') with one replica and no stage mesh."
             )
 
 
-def refuse_callbacks(equations: Iterable[JaxprEqn], what: str, remedy: str) -> None:
+def refuse_callbacks(equations: Iterable[JaxprEqn], what: str, remedy: str, error: type[ValueError] = ValueError) -> None:
     """For a program in which JAX supports none."""
     for equation in at_any_depth(equations):
         if "callback" in equation.primitive.name or equation.primitive.name == "debug_print":
-            raise ValueError(
+            raise error(
                 f"The callback at {source_line(equation)} cannot {what}, which JAX does not support. {remedy}, or "
                 "return the value as a metric."
             )

@@ -117,7 +117,8 @@ class _Adviser:
         has_state = any(leaf.ndim for leaf in jax.tree.leaves((shapes.optimizer, shapes.ema)))
         on_state = has_state * measured.share(Activity.UPDATE) / 2
         if layout.offload:
-            yield Change(on_state, "offload=(), if the state fits")
+            fetching = spread_of(layout).streams * measured.share(Activity.TRANSFER)
+            yield Change(on_state + fetching, "offload=(), if the state fits")
         if not spread_of(layout).sharded:
             yield Change(on_state * (1 - 1 / layout.replicas), "shard_optimizer_state=True")
         task_seconds = sum(measured.stage_seconds) / sum(map(len, schedule.orders))
@@ -138,7 +139,8 @@ class _Adviser:
         automatic = self._planner.pacing(replace(layout, executor="auto"), schedule.stages)
         if pacing.is_one_program and not automatic.is_one_program:
             yield self._paced(automatic, f"executor={automatic.executor!r}")
-        for name in OVERLAPPING_SCHEDULES:
+        # Where weights are streamed, another order would also change the transfers, which this cannot price.
+        for name in () if spread_of(layout).streams else OVERLAPPING_SCHEDULES:
             other = make_schedule(name, schedule.mapping, schedule.micro_batches)
             gain, words = self._paced(pacing_for(pacing.executor, other, layout.recompute), f"schedule={name!r}")
             yield Change(gain - _PRICE_OF_SPLITTING * other.splits_backward, words)

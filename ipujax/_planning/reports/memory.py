@@ -78,6 +78,7 @@ class Memory(Stacked):
         self.temporary_bytes, self.device_bytes = fullest.temporary, fullest.on_device
         self.offloaded, self._offloaded, self._transfers = fullest.offloaded, [d.offloaded for d in compiled], transfers
         self.transfers = _by_name(transfers[compiled.index(fullest)] if transfers else Transfers())
+        self._in_optimizer = bool(fullest.in_optimizer)
         self.per_stage, self.budget, self.refusal, self._details = per_stage, budget, refusal, details
         # Within one program the compiler rebuilds cheap values rather than keep them, so it may need much less.
         for device in set(fused.values()) if refusal is None else ():

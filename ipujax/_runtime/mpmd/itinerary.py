@@ -71,25 +71,25 @@ class Itinerary:
     def _stream_residents(self, order: list[Job], moves: Moves) -> None:
         visits = [list(visit) for _, visit in groupby(order, lambda job: job.phases[0].stage)]
         uses = [dict.fromkeys(own for job in visit for own in self._streamed[job.phases]) for visit in visits]
+        middles = [self.errands[visit[(len(visit) - 1) // 2]].during for visit in visits]
         begun: set[Resident] = set()
         evicted: list[Resident] = []
-        for before, now, after, visit in zip([{}, *uses], uses, [*uses[1:], {}], visits, strict=False):
-            if visit is visits[0]:
-                ahead = self.errands[visit[0]].before
-            self._arrive([own for own in now if own not in before], visit[0], ahead, begun, moves)
-            ahead = self.errands[visit[(len(visit) - 1) // 2]].during
-            ahead += _if_any(moves.release, evicted)
+        for index, (visit, now) in enumerate(zip(visits, uses, strict=True)):
+            before, after = uses[index - 1] if index else {}, uses[index + 1] if visit is not visits[-1] else {}
+            fetches = middles[index - 1] if index else self.errands[visit[0]].before
+            self._arrive([own for own in now if own not in before], visit[0], fetches, begun, moves)
+            middles[index] += _if_any(moves.release, evicted)
             evicted = self._leave([own for own in now if own not in after], visit[-1], begun, moves)
         self.last += _if_any(moves.release, evicted)
 
     def _arrive(
-        self, arriving: list[Resident], first: Job, ahead: list[Move], begun: set[Resident], moves: Moves
+        self, arriving: list[Resident], first: Job, fetches: list[Move], begun: set[Resident], moves: Moves
     ) -> None:
         """A total goes on from its stored value if that is whole. Otherwise it starts from zeros."""
         weights, totals = _weights_and_totals(arriving)
         resumed = [own for own in totals if own in begun and own not in self._sharded]
         if fetched := [own for own in (*weights, *resumed) if own in self._offloaded]:
-            ahead.append(moves.fetch(fetched, first.tasks[0], kept=set(weights)))
+            fetches.append(moves.fetch(fetched, first.tasks[0], kept=set(weights)))
         self.errands[first].before += _if_any(moves.gather, [own for own in weights if own in self._sharded])
         self.errands[first].before += _if_any(moves.begin, [own for own in totals if own not in resumed])
 

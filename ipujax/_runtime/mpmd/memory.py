@@ -92,7 +92,7 @@ class Ledger:
                 self._bytes_of(device, dispatcher.prepared, True) + max((own.on_host for own in moments), default=0),
                 self._bytes_of(device, dispatcher.tallies, True) + growth_on_host[device],
             )
-            memories.append(CompiledMemory(on_device + offloaded, temporary, offloaded, on_device))
+            memories.append(CompiledMemory(on_device + offloaded, temporary, offloaded, on_device, outside > in_pipeline))
         if self._rehearsal is None:
             return memories
         rehearsing = self._rehearsal.compiled_memory(dispatcher.preparation)

@@ -49,6 +49,19 @@ def nonzero(count: Array) -> Array:
     return count + (count == 0).astype(count.dtype)
 
 
+def counted_once(results: Results, is_repeated: Results, micro_batches: int) -> Results:
+    """Makes the figures that every micro-batch repeats, as after `whole_batch`, add up to one of them."""
+    once = dict(results)
+    for name, each in results.items():
+        if not jax.tree.leaves(is_repeated[name])[0]:
+            continue
+        if isinstance(each, Weighted):
+            once[name] = Weighted(*(jnp.asarray(part) / micro_batches for part in each))
+        elif isinstance(each, Sum):
+            once[name] = Sum(jnp.asarray(each.value).at[1:].set(0))
+    return once
+
+
 def summarise(results: Results) -> Report:
     """Combines the micro-batches."""
     report = Report({}, {}, {}, jnp.asarray(False))
