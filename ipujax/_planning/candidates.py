@@ -1,10 +1,9 @@
 """The layouts that `autoplan` considers: their predicted times, and the table that compares them."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
-from types import MappingProxyType
 from typing import NamedTuple
 
 import jax

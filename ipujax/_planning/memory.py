@@ -202,5 +202,6 @@ def _remedy(use: str, layout: Layout, pacing: Pacing, updates: int, may_stream: 
         "replicas or, if they are stacked layers, into more stages",
         "gathered": "give whole_batch smaller arrays",
         "messages": f"cut where the activations are smaller or {smaller}",
-        "scratch": f"{by_layer}add checkpoints (ipujax.checkpoint, or checkpoints= on a scan or LSTM), {smaller} or {split}",
+        "scratch": f"{by_layer}add checkpoints (ipujax.checkpoint, or checkpoints= on a scan or LSTM), "
+        f"{smaller} or {split}",
     }.get(use, split)

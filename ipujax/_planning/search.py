@@ -21,7 +21,7 @@ from ipujax._planning.candidates import (
     table_of,
 )
 from ipujax._planning.layout import Layout
-from ipujax._planning.memory import FOR_CONSTANTS, IN_UPDATE, Verdict, verdict_on, fullest_count, measure_memory
+from ipujax._planning.memory import FOR_CONSTANTS, IN_UPDATE, Verdict, fullest_count, measure_memory, verdict_on
 from ipujax._planning.planner import Planner
 from ipujax._planning.reports.display import Table, in_bytes
 from ipujax._planning.resorts import Resort, even_share, low_estimate, resorts

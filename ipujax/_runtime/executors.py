@@ -4,7 +4,12 @@ import jax
 
 from ipujax._compiler.program import StagedProgram
 from ipujax._compiler.tracing.equations import variables
-from ipujax._compiler.tracing.refusals import UnsuitableLayout, refuse_callbacks, refuse_ordered_effects, refuse_unfit_to_keep
+from ipujax._compiler.tracing.refusals import (
+    UnsuitableLayout,
+    refuse_callbacks,
+    refuse_ordered_effects,
+    refuse_unfit_to_keep,
+)
 from ipujax._runtime.devices import Spread, available_devices, choose_devices, only_compiles
 from ipujax._runtime.mpmd.dispatcher import DispatchOrder
 from ipujax._runtime.mpmd.executor import MpmdExecutor
@@ -71,7 +76,9 @@ def _refuse_what_cannot_run(program: StagedProgram, pacing: Pacing, spread: Spre
         if in_one_program > 1:
             refuse_ordered_effects(code.equations)
         if spread.stage_mesh and spread.replicas > 1:
-            refuse_callbacks(code.equations, "run under both replicas and a stage mesh", "Use one of the two", UnsuitableLayout)
+            refuse_callbacks(
+                code.equations, "run under both replicas and a stage mesh", "Use one of the two", UnsuitableLayout
+            )
         waiting = (atoms for link, atoms in code.stores.items() if not {link.source, link.target} <= set(pacing.fused))
         refuse_unfit_to_keep(code.equations, {var for atoms in waiting for var in variables(atoms)})
 

@@ -72,8 +72,9 @@ def loss_fn(model, x):
     return ipujax.whole_batch(model(x)).var()
 
 x, before = np.linspace(-1, 1, 4 * 2048, dtype="f4").reshape(4, -1), peak_mib()
-layout = ipujax.Layout(replicas=2, device_mapping=[0] * 12, schedule="phased", shard_weights=sys.argv[1] == "True", executor="mpmd")
-trainer = ipujax.Trainer(lambda: zoo.chain(12, 2048), loss_fn, optax.adam(1e-4, eps=1e-3), micro_batches=4, layout=layout)
+in_phases = {"device_mapping": [0] * 12, "schedule": "phased", "executor": "mpmd"}
+layout, adam = ipujax.Layout(replicas=2, shard_weights=sys.argv[1] == "True", **in_phases), optax.adam(1e-4, eps=1e-3)
+trainer = ipujax.Trainer(lambda: zoo.chain(12, 2048), loss_fn, adam, micro_batches=4, layout=layout)
 losses = [float(trainer.step(x)["loss"]) for _ in range(2)]
 print("figures", peak_mib() - before, *losses, file=sys.stderr)
 """

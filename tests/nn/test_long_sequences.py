@@ -72,7 +72,8 @@ def test_sixteen_bits_stay_sixteen_bits_but_for_the_losses():
     arrays = normal(*[(1, 9, 2, 4)] * 3, dtype="bfloat16")
     with promoting():
         expected = jax.nn.dot_product_attention(*arrays)
-    assert (found := nn.attention(*arrays)).dtype == jnp.bfloat16
+    found = nn.attention(*arrays)
+    assert found.dtype == jnp.bfloat16
     assert_close(found, expected, atol=2**-7)
     hidden, kernel = normal((5, 3), (3, 9), dtype="bfloat16")
     losses, gradients = value_and_gradients(lambda *own: nn.linear_cross_entropy(*own, jnp.arange(5)), hidden, kernel)

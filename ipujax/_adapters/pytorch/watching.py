@@ -193,8 +193,8 @@ class CallWatcher(TorchFunctionMode):
                 self._check_function(frame.f_locals["cls"], frame.f_locals["args"], frames[depth:])
             if self._training and code.co_name == "checkpoint" and code.co_filename == torch.utils.checkpoint.__file__:
                 warnings.warn(
-                    "The module uses torch.utils.checkpoint, which saves no memory here. Use Layout(recompute='layers'), "
-                    "or ipujax.checkpoint on the tensors to keep.",
+                    "The module uses torch.utils.checkpoint, which saves no memory here. Use "
+                    "Layout(recompute='layers'), or ipujax.checkpoint on the tensors to keep.",
                     stacklevel=1,
                 )
 

@@ -139,15 +139,16 @@ def _writes_behind(traced: Traced, equations: list[JaxprEqn], outputs: list[Atom
         for position in (position for position in writes if not later.isdisjoint(variables([writes[position]]))):
             raise ValueError(
                 f"The state {traced.names.state[position]} is written after whole_batch and read by the next "
-                "micro-batch's loss, so the rows cannot all be computed first. Write it from the micro-batch's own rows."
+                "micro-batch's loss, so the rows cannot all be computed first. Write it from its own rows."
             )
 
 
 def _refuse_effects(equations: Sequence[JaxprEqn]) -> None:
     for equation in (equation for equation in equations if equation.effects):
         raise ValueError(
-            f"The {equation.primitive.name.rstrip('2')} at {source_line(equation)} has an effect, such as a callback's, "
-            "and whole_batch would have to run it twice. Move a debugging call out of it, or use jax.pure_callback."
+            f"The {equation.primitive.name.rstrip('2')} at {source_line(equation)} has an effect, such as a "
+            "callback's, and whole_batch would have to run it twice. Move a debugging call out of it, or use "
+            "jax.pure_callback."
         )
 
 

@@ -57,8 +57,8 @@ def _refuse_nested_and_chained(equations: list[JaxprEqn]) -> None:
     for equation in equations:
         for inner in (inner for inner in nested(equation) if inner.primitive is whole_batch_p):
             raise ValueError(
-                f"whole_batch at {source_line(inner, equation)} is inside a {equation.primitive.name.rstrip('2')}, which runs as "
-                "one operation and cannot wait for the other micro-batches. Call it on that operation's result."
+                f"whole_batch at {source_line(inner, equation)} is inside a {equation.primitive.name.rstrip('2')}, "
+                "which runs as one operation and cannot wait for the other micro-batches. Call it on its result."
             )
     calls = [equation for equation in equations if equation.primitive is whole_batch_p]
     later = descendants(equations, [call.outvars[0] for call in calls]) if calls else set()

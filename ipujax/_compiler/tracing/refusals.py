@@ -63,7 +63,9 @@ def refuse_ordered_effects(equations: Iterable[JaxprEqn]) -> None:
             )
 
 
-def refuse_callbacks(equations: Iterable[JaxprEqn], what: str, remedy: str, error: type[ValueError] = ValueError) -> None:
+def refuse_callbacks(
+    equations: Iterable[JaxprEqn], what: str, remedy: str, error: type[ValueError] = ValueError
+) -> None:
     """For a program in which JAX supports none."""
     for equation in at_any_depth(equations):
         if "callback" in equation.primitive.name or equation.primitive.name == "debug_print":

@@ -92,11 +92,13 @@ class Ledger:
                 self._bytes_of(device, dispatcher.prepared, True) + max((own.on_host for own in moments), default=0),
                 self._bytes_of(device, dispatcher.tallies, True) + growth_on_host[device],
             )
-            memories.append(CompiledMemory(on_device + offloaded, temporary, offloaded, on_device, outside > in_pipeline))
+            memories.append(
+                CompiledMemory(on_device + offloaded, temporary, offloaded, on_device, outside > in_pipeline)
+            )
         if self._rehearsal is None:
             return memories
         rehearsing = self._rehearsal.compiled_memory(dispatcher.preparation)
-        return [CompiledMemory(*map(max, *both)) for both in zip(memories, rehearsing, strict=True)]
+        return list(map(_or_in_rehearsal, memories, rehearsing))
 
     def _on(self, device: int, placements: object) -> list[Placement]:
         return [own for own in members_of(placements) if self._submeshes.device_of(own) in (device, None)]
@@ -135,6 +137,14 @@ class Ledger:
     @cached_property
     def _dry_run(self) -> "_DryRun":
         return _DryRun(self._dispatcher, self.link_bytes())
+
+
+def _or_in_rehearsal(update: CompiledMemory, rehearsal: CompiledMemory) -> CompiledMemory:
+    if rehearsal.on_device <= update.on_device:
+        return update
+    return CompiledMemory(
+        rehearsal.on_device + update.offloaded, rehearsal.temporary, update.offloaded, rehearsal.on_device
+    )
 
 
 class _DryRun:
