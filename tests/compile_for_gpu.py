@@ -157,7 +157,6 @@ def test_autoplan_fits_a_llama_of_seven_billion_weights_into_24_gb():
     trainer = Trainer(model, finetune.loss_fn, optax.adam(1e-4), micro_batches=8, layout=Layout(devices=H100[:1]))
     layout = trainer.autoplan(batch := jax.ShapeDtypeStruct((8, 2049), np.int32), budget="24GB")
     memory = trainer.with_layout(layout).plan(batch).memory
-    print(layout, memory, sep="\n")
     assert memory.device_bytes <= 24e9
     assert memory.offloaded > 16 * 6.7e9
 

@@ -111,7 +111,7 @@ def first_call_differs(self, h):
 
 REFUSED = [
     (lambda self, h: Reversed.apply(h), r"autograd\.Function Reversed.*detach"),
-    (lambda self, h: torch.utils.checkpoint.checkpoint(torch.sin, h, use_reentrant=True), "recompute=True"),
+    (lambda self, h: torch.utils.checkpoint.checkpoint(torch.sin, h, use_reentrant=True), "recompute='layers'"),
     (lambda self, h: (h.register_hook(torch.neg), h)[1], "gradient hook.*Optax"),
     (lambda self, h: torch.autograd.grad(h.sum(), h)[0], r"takes a gradient.*jax\.grad"),
     (lambda self, h: h * np.random.rand(), r"outside PyTorch.*torch\.rand"),
@@ -234,7 +234,7 @@ def test_arithmetic_that_seems_to_need_64_bits_gets_a_warning(body):
 
 def test_pytorchs_checkpoints_are_right_and_say_that_they_save_nothing():
     module = holding(lambda self, h: torch.utils.checkpoint.checkpoint(torch.sin, h, use_reentrant=False))
-    with pytest.warns(UserWarning, match=r"saves no memory.*recompute=True"):
+    with pytest.warns(UserWarning, match=r"saves no memory.*recompute='layers'"):
         check(module, mean_square, X, updates=1)
 
 

@@ -127,9 +127,9 @@ def test_recompute_stashes_only_stage_inputs(mapping):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_only_gpipe_stashes_more_for_more_micro_batches(schedule):
+def test_only_gpipe_and_phased_stash_more_for_more_micro_batches(schedule):
     few, many = (plan(lambda: chain(3, 64), 256 * n, 64, count=n, schedule=schedule).memory for n in (8, 64))
-    if schedule == "gpipe":
+    if schedule in ("gpipe", "phased"):
         assert many.per_device["stash"] == 8 * few.per_device["stash"]
         assert many.temporary_bytes > 5 * few.temporary_bytes
     else:

@@ -84,14 +84,14 @@ def test_device_peaks_agree_with_the_live_buffers_of_a_running_update(layout, co
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_from_8_to_64_micro_batches_only_gpipe_needs_more(schedule):
+def test_from_8_to_64_micro_batches_only_gpipe_and_phased_need_more(schedule):
     def peaks(count):
         layout = Layout(executor="mpmd", schedule=schedule)
         trainer = Trainer(nnx.eval_shape(lambda: chain(3, 64)), mse, ADAM, micro_batches=count, layout=layout)
         return np.array(trainer.plan((jax.ShapeDtypeStruct((256 * count, 64), "f4"),) * 2).memory.device_peaks)
 
     growth = peaks(64) / peaks(8)
-    assert min(growth) > 4 if schedule == "gpipe" else max(growth) < 1.002  # each micro-batch's loss is kept
+    assert min(growth) > 4 if schedule in ("gpipe", "phased") else max(growth) < 1.002  # each micro-batch's loss is kept
 
 
 def test_a_backward_pass_does_not_keep_every_layers_gradient():
