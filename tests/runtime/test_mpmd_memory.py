@@ -91,7 +91,8 @@ def test_from_8_to_64_micro_batches_only_gpipe_and_phased_need_more(schedule):
         return np.array(trainer.plan((jax.ShapeDtypeStruct((256 * count, 64), "f4"),) * 2).memory.device_peaks)
 
     growth = peaks(64) / peaks(8)
-    assert min(growth) > 4 if schedule in ("gpipe", "phased") else max(growth) < 1.002  # each micro-batch's loss is kept
+    stashes_all = schedule in ("gpipe", "phased")
+    assert min(growth) > 4 if stashes_all else max(growth) < 1.002  # each micro-batch's loss is kept
 
 
 def test_a_backward_pass_does_not_keep_every_layers_gradient():
