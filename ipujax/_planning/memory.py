@@ -16,6 +16,7 @@ from ipujax._planning.reports.memory import Details, Memory
 from ipujax._planning.reports.plan import StageSummary
 from ipujax._runtime.executors import is_one_program, pacing_for
 from ipujax._runtime.protocol import CompiledMemory, Executor, Pacing
+from ipujax._runtime.state.outline import StateOutline
 from ipujax._util.hosts import from_each, stacked
 from ipujax.schedules._lookup import make_schedule
 from ipujax.schedules._tasks import Kind, Phase
@@ -143,8 +144,7 @@ def verdict_on(memory: Memory, budget: int) -> Verdict:
     return Verdict(memory.per_device, budget, memory.refusal, memory._in_optimizer)
 
 
-def require_fit(executor: Executor, layout: Layout, updates: int = 1, searches_line: bool = False) -> Verdict | None:
-    """An optimizer that `searches_line` cannot leave lock-step."""
+def require_fit(executor: Executor, layout: Layout, outline: StateOutline, updates: int = 1) -> Verdict | None:
     if (verdict := hold_against_budget(executor, layout, updates)) is None or verdict.fits:
         return verdict
     uses, budget, refusal, _ = verdict
@@ -153,6 +153,7 @@ def require_fit(executor: Executor, layout: Layout, updates: int = 1, searches_l
     stage = sizes.index(max(sizes))
     largest = sorted(uses, key=lambda use: -uses[use])[:3]
     own = ", ".join(f"{use} {in_bytes(size)}" for use, size in needs[stage].items() if size)
+    searches_line = outline.searches_line  # such an optimizer cannot leave lock-step
     may_stream = not (is_one_program(layout.executor) or searches_line)
     remedy = _remedy(verdict.culprit(layout), layout, executor.pacing, updates, may_stream)
     if executor.pacing.is_one_program and executor.pacing.schedule.devices > 1 and not searches_line:

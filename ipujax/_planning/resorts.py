@@ -27,10 +27,8 @@ class Resort(NamedTuple):
 
 def resorts(planner: Planner, base: Layout, devices: int) -> Iterator[Resort]:
     """Each only adds to the options of `base`."""
-    training, may_leave_lock_step = (
-        planner.traced.training,
-        not (is_one_program(base.executor) or planner.outline.searches_line),
-    )
+    training = planner.traced.training
+    may_leave_lock_step = not (is_one_program(base.executor) or planner.outline.searches_line)
 
     def thrifty(*bases: Layout) -> Resort:
         found = (each for own in bases for each in _thrifty(planner, own, devices))
@@ -137,7 +135,6 @@ def low_estimate(planner: Planner, layout: Layout, layers: Layers) -> int:
     """A device's bytes under those cuts, without building anything. It leaves out all that is hard to foretell."""
     spread, pacing = spread_of(layout), planner.pacing(layout, len(layers) + 1)
     stages = [planner.layers[first:last] for first, last in pairwise([0, *layers, len(planner.layers)])]
-    is_streamed = "weights" in spread.offload or ("weights" in spread.sharded and layout.replicas > 1)
     model = bytes_of(planner.outline.shapes.model.flat)
     with_totals = 1 + planner.traced.training * bytes_of(planner.traced.gradient_shapes) / max(model, 1)
     stashes, working = Counter[int](), Counter[int]()
@@ -149,5 +146,5 @@ def low_estimate(planner: Planner, layout: Layout, layers: Layers) -> int:
         stashes[device] += stashed
         in_use = max(each) if layout.recompute else 0 if stashed else sum(each)
         messages = depth * sent * (layout.schedule == "phased")
-        working[device] = max(working[device], int(is_streamed * weights * with_totals) + in_use + messages)
+        working[device] = max(working[device], int(spread.moves_weights * weights * with_totals) + in_use + messages)
     return even_share(planner, layout) + max((stashes + working).values(), default=0) // spread.mesh_size

@@ -43,6 +43,11 @@ class Spread(NamedTuple):
         """Whether arrays are fetched for a stage's tasks."""
         return "weights" in (*self.sharded, *self.offload) or "stash" in self.offload
 
+    @property
+    def moves_weights(self) -> bool:
+        """Whether a stage's weights are whole only around its tasks. One replica's shards are whole anyway."""
+        return "weights" in self.offload or ("weights" in self.sharded and self.replicas > 1)
+
 
 def available_devices(spread: Spread, depth: int) -> Sequence[jax.Device]:
     """Those to choose from for a pipeline of `depth` devices: the given ones, JAX's default ones, or else CPU ones."""

@@ -28,9 +28,9 @@ _EVERY_PROGRAM: Options = {
 _CONVOLUTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
 }
+_LEAST_MEMORY: Options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 # Under "mpmd", other devices' programs keep the cores busy. So each program is scheduled for least memory rather than
 # for parallelism, and is compiled in one part.
-_LEAST_MEMORY: Options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _OWN_PROGRAMS: Options = {
     **_LEAST_MEMORY,
     "xla_cpu_parallel_codegen_split_count": 1,  # type: ignore[dict-item]

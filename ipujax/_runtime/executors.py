@@ -28,7 +28,7 @@ EXECUTORS = ("auto", *_PACINGS)
 
 def choose_executor(outline: StateOutline, devices: int, hides_dispatch: bool, by_layer: bool) -> str:
     """Recomputing `by_layer` saves more memory where each pass is a program of its own."""
-    return executor_with(one_program=outline.searches_line or not (by_layer or (devices > 1 and hides_dispatch)))
+    return executor_with(one_program=not (by_layer or (devices > 1 and hides_dispatch)) or outline.searches_line)
 
 
 def executor_with(*, one_program: bool) -> str:

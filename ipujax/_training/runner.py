@@ -197,7 +197,7 @@ class Runner:
         return make_profile(self.store, executor, batch.leaves, self.layout, self.planner(batch), tied)
 
     def _require_fit(self, executor: Executor, updates: int = 1) -> Verdict | None:
-        return require_fit(executor, self.layout, updates, self.computation.outline.searches_line)
+        return require_fit(executor, self.layout, self.computation.outline, updates)
 
     def state_for(self, executor: Executor) -> State:
         """The state, where that executor needs it."""

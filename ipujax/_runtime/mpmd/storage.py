@@ -94,7 +94,7 @@ class MpmdStorage:
         )
         self.gradient_placements: list[AnyPlacement] = place(jax.eval_shape(widen, shapes.weights), weights, "weights")
         self.offloads_stash = "stash" in spread.offload
-        self.streams_weights = "weights" in spread.offload or ("weights" in spread.sharded and spread.replicas > 1)
+        self.streams_weights = spread.moves_weights
         # Two parts are on the device at a time, with their moments. They should need no more than a stage does.
         needs_room = spread.replicas > 1 or not set(spread.offload) <= {"stash"}
         self.parts = max(_LEAST_PARTS, 2 * max(Counter(mapping).values())) if needs_room else 1
