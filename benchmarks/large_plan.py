@@ -10,20 +10,25 @@ from flax import nnx
 
 import ipujax
 from benchmarks.state_memory import peak_mib
-from experiments._llama import Llama
-from experiments._llama_config import parse_config
-from experiments.finetune import loss_fn
+from experiments._finetune.llama import Llama
+from experiments._finetune.llama_config import LlamaConfig, rotary_frequencies
 
-LLAMA_2_7B = {
-    "model_type": "llama",
-    "vocab_size": 32_000,
-    "hidden_size": 4096,
-    "intermediate_size": 11_008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "max_position_embeddings": 4096,
-}
+LLAMA_2_7B = LlamaConfig(
+    vocabulary=32_000,
+    width=4096,
+    mlp_width=11_008,
+    layers=32,
+    heads=32,
+    key_value_heads=32,
+    head_dim=128,
+    positions=4096,
+    rotary_frequencies=rotary_frequencies(128),
+)
 MICRO_BATCHES, TOKENS = 16, 2048
+
+
+def loss_fn(model: Llama, ids: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(model(ids[:, :-1]), ids[:, 1:]).mean()
 
 
 def main() -> None:
@@ -33,7 +38,7 @@ def main() -> None:
     parser.add_argument("--executor", default="auto")
     args, start = parser.parse_args(), time.perf_counter()
     ipujax.configure(ipus=args.stages * args.shards)
-    model = nnx.eval_shape(lambda: Llama(parse_config(LLAMA_2_7B), rngs=nnx.Rngs(0)))
+    model = nnx.eval_shape(lambda: Llama(LLAMA_2_7B, rngs=nnx.Rngs(0)))
     layout = ipujax.Layout(
         split=args.stages, schedule="1f1b", recompute=True, stage_mesh={"model": args.shards}, executor=args.executor
     )

@@ -4,9 +4,10 @@ import argparse
 import json
 import math
 import os
+import re
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,24 @@ LOCK_STEP = ipujax.Layout(executor="spmd")
 
 def user_path(text: str) -> Path:
     """A shell leaves the tilde in `--option=~/name`."""
+    if re.match(r"[A-Za-z][\w+.-]+://", text):  # `Path` would take it for a local folder named "gs:"
+        raise argparse.ArgumentTypeError(
+            f"{text} is a URL, but only local files are read and written. Mount the storage as a folder, or use a "
+            "local one and copy it."
+        )
     return Path(os.path.expanduser(text))
+
+
+@contextmanager
+def needing(extra: str, purpose: str) -> Iterator[None]:
+    """For a block that imports optional packages."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"{purpose} needs the {(error.name or '').partition('.')[0]} package. Install the {extra} extra: "
+            f'pip install ".[{extra}]"'
+        ) from error
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

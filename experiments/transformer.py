@@ -21,14 +21,14 @@ from experiments._common import (
     run,
     show_plan,
     show_profile,
-    user_path,
 )
-from experiments._texts import DATA_HELP, read_texts
+from experiments._data.corpus import add_data_options, open_corpora
+from experiments._data.records import as_words
 
 WORDS, ROWS, UPDATES = 2000, 4, 100
 
 parser = make_parser("transformer", __doc__, micro_batches=8)
-parser.add_argument("--data", type=user_path, help=DATA_HELP)
+add_data_options(parser)
 parser.add_argument("--devices", type=at_least(1), help="the most for autoplan; default: 2, or two stage meshes")
 parser.add_argument("--seq-len", type=at_least(2), default=64, help="default: %(default)s")
 parser.add_argument("--layers", type=at_least(1), default=4, help="default: %(default)s")
@@ -70,7 +70,7 @@ def main(args: argparse.Namespace) -> dict[str, object]:
             devices = min(devices, jax.device_count())  # one GPU is better than two CPU devices
     trainer = make_trainer(args, choose_layout(args, ipujax.Layout(), stages=1, most_devices=devices))
     shape = jax.ShapeDtypeStruct((ROWS * args.micro_batches, args.seq_len + 1), np.int32)
-    ids = None if args.plan else encode(read_texts(args.data), args.seq_len)
+    ids = None if args.plan else encode(list(map(as_words, *open_corpora(args, args.data))), args.seq_len)
     if not by_hand:
         trainer = trainer.with_layout(
             trainer.autoplan(shape, devices=args.devices or max(devices, jax.process_count()))

@@ -14,8 +14,8 @@ from benchmarks._work import LOSS_SCALE, Step, Work
 from experiments import fashion_cnn as fashion_program
 from experiments import imdb as imdb_program
 from experiments import lstm_split as lstm_program
-from experiments._llama import Llama
-from experiments._llama_config import parse_config
+from experiments._finetune.llama import Llama
+from experiments._finetune.llama_config import as_own_llama
 
 AnyModel = TypeVar("AnyModel")
 
@@ -90,5 +90,9 @@ def transformer(work: Work, **layout: Any) -> Step:
 
 
 def finetune(work: Work, **layout: object) -> Step:
-    model = nnx.eval_shape(lambda: Llama(parse_config(work.config), rngs=nnx.Rngs(0)))
+    from transformers import LlamaConfig
+
+    config = as_own_llama(LlamaConfig.from_dict(dict(work.config)))
+    assert config is not None
+    model = nnx.eval_shape(lambda: Llama(config, rngs=nnx.Rngs(0)))
     return Training(model, _next_token_loss, work, layout)

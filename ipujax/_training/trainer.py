@@ -255,6 +255,7 @@ class Trainer:
         checkpoint_frozen: bool = True,
         callbacks: Iterable[object] = (),
         progress: bool = True,
+        throughput: str | None = None,
     ) -> History:
         """Trains on an iterable of batches. A batch that does not divide is trimmed or skipped, with a warning.
 
@@ -273,6 +274,7 @@ class Trainer:
             checkpoint_frozen: With False, checkpoints leave out the frozen weights, as `save` does.
             callbacks: See `ipujax.callbacks`.
             progress: Shows a bar, or plain lines when the output is no terminal.
+            throughput: The name of a `metrics.Sum`, such as "tokens". Speed is then shown in those, and not in rows.
 
         Raises:
             FloatingPointError: The loss or a weight is not finite, and no loss scale handled it.
@@ -296,6 +298,7 @@ class Trainer:
             checkpoint_frozen=checkpoint_frozen,
             callbacks=list(callbacks) if isinstance(callbacks, Iterable) else [callbacks],
             progress=progress,
+            throughput=throughput,
         )
         return Fit(self, self._runner, self._position, self._checkpoints, options).run()
 

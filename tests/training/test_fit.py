@@ -3,6 +3,7 @@ import gc
 import itertools
 import threading
 import tracemalloc
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from ipujax import Layout, Trainer, Weighted
 from ipujax._runtime.executable import Executable
 from ipujax.callbacks import EarlyStopping
 from ipujax.data import Batches
+from ipujax.metrics import Sum
 
 ADAM = optax.adam(0.01, eps=1e-3)
 
@@ -176,8 +178,9 @@ def test_progress_is_a_bar_in_a_terminal_and_plain_lines_in_a_log(capsys, monkey
     trainer.fit([column(0)] * 3, epochs=2)
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 2
-    assert lines[0].startswith("epoch 1/2  update 3/3  loss 2  [/bold] 1  ")
+    assert lines[0].startswith("epoch 1/2  update 3/3  loss 2 (epoch mean)  [/bold] 1  grad_norm 0  ")
     assert lines[0].endswith(" left")
+    assert " rows/s  " in lines[0]
     assert "updates/s" in lines[0]
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
@@ -190,10 +193,35 @@ def test_progress_is_a_bar_in_a_terminal_and_plain_lines_in_a_log(capsys, monkey
 def test_the_history_prints_and_plots(tmp_path):
     history = scalar_trainer(lambda m, x: (m["w"], {"$a_$": 1})).fit([column(0)] * 2, epochs=2, validation=[column(0)])
     assert str(history).splitlines()[-1].split() == ["2", "-2.5", "1", "1", "-4"]
-    loss, metric = history.figure().axes
+    loss, metric, *_ = history.figure().axes
     assert [list(line.get_ydata()) for line in loss.lines] == [[0, -1, -2, -3], [-0.5, -2.5], [-2, -4]]
     assert metric.get_ylabel() == "$a_$"
     assert "image/png" in history._repr_html_()
+
+
+def test_the_rate_the_norm_and_the_throughput_are_shown(capsys, monkeypatch):
+    def loss_fn(model, x):
+        return (model["w"] * x).mean(), {"tokens": Sum(jnp.int32(50))}
+
+    ticks = itertools.count()  # each look at a clock takes a second
+    for module in ("progress", "loop"):
+        clock = SimpleNamespace(monotonic=ticks.__next__, perf_counter=ticks.__next__)
+        monkeypatch.setattr(f"ipujax._training.fit.{module}.time", clock)
+    optimizer = optax.inject_hyperparams(optax.sgd)(lambda update: 0.5**update)
+    trainer = Trainer({"w": jnp.float32(0)}, loss_fn, optimizer, micro_batches=2)
+    history = trainer.fit([column(1, 1), column(2, 2), column(3, 3)], throughput="tokens")
+    assert "(epoch mean)  learning_rate 0.25  grad_norm 3  33.3 tokens/s  0.333 updates/s" in capsys.readouterr().out
+    drawn = {axis.get_ylabel(): list(axis.lines[0].get_ydata()) for axis in history.figure().axes}
+    assert drawn == {
+        "loss": [0, -2, -6],
+        "learning_rate": [1, 0.5, 0.25],
+        "grad_norm": [1, 2, 3],
+        "tokens/s": [100] * 3,
+    }
+    in_rows = trainer.fit([column(1, 1)]).figure().axes[-1]
+    assert (in_rows.get_ylabel(), list(in_rows.lines[0].get_ydata())) == ("rows/s", [2])
+    with pytest.raises(ValueError, match=r"throughput='words' needs loss_fn to report.*\['tokens'\]"):
+        trainer.fit([column(1, 1)], throughput="words")
 
 
 def test_values_taken_from_a_trainer_are_independent_of_it():

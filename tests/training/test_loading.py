@@ -291,6 +291,20 @@ def test_a_checkpoint_without_frozen_weights_refuses_other_ones(base, tmp_path):
     assert len(trainer.load(tmp_path / "small")) == 6
 
 
+def test_frozen_weights_may_be_narrower_than_the_saved_ones_if_their_values_are_the_same(tmp_path):
+    def trainer(frozen):
+        model = {"frozen": frozen, "w": jnp.ones(())}
+        return Trainer(model, lambda m, x: (m["w"] * x).mean(), ADAM, trainable=nnx.PathContains("w"))
+
+    wide = trainer(jnp.float32([1.5, -3]))
+    wide.step(np.ones(2))
+    wide.save(tmp_path / "small", frozen=False)
+    (narrow := trainer(jnp.bfloat16([1.5, -3]))).restore(tmp_path / "small")
+    assert_same(narrow.model, {"frozen": jnp.bfloat16([1.5, -3]), "w": wide.model["w"]})
+    with pytest.raises(ValueError, match="frozen is not the one"):
+        trainer(jnp.bfloat16([1.5, 3])).restore(tmp_path / "small")
+
+
 def test_fit_resumes_from_checkpoints_without_frozen_weights(base, tmp_path):
     def run(**options):
         trainer = adapter(base, split=1)

@@ -12,6 +12,9 @@ from ipujax._planning.reports.display import Picture, Table
 if TYPE_CHECKING:
     from matplotlib.figure import FigureBase
 
+# Progress and the picture show these for single updates, not as an epoch's mean.
+OF_LAST_UPDATE = ("learning_rate", "grad_norm")
+
 
 def as_text(figure: float) -> str:
     """A count is shown whole."""
@@ -21,7 +24,8 @@ def as_text(figure: float) -> str:
 class History(Picture, Mapping[str, list[Any]]):
     """`history["loss"]` has a value for each epoch that this `fit` finished; validation adds "val_loss".
 
-    It prints as a table, plots itself in a notebook, and has `figure()` and `save(path)`.
+    It prints as a table, plots itself in a notebook, and has `figure()` and `save(path)`. The picture adds the
+    learning rate, the gradient's norm and the throughput of each update.
 
     Attributes:
         per_update: The same for each update, with "grad_norm" and whatever else `step` reports.
@@ -34,14 +38,16 @@ class History(Picture, Mapping[str, list[Any]]):
         ([0.53125], [1.0, 0.0625])
     """
 
-    def __init__(self, first_update: int) -> None:
+    def __init__(self, first_update: int, _unit: str | None = None) -> None:
         self.per_update: dict[str, list[Any]] = {"loss": []}
         self.epochs: list[int] = []
         self.dropped_rows = 0
         self._per_epoch: dict[str, list[Any]] = {"loss": []}
         self._first_update = first_update
         self._epoch_ends: list[int] = []
-        self._seconds: list[float] = []
+        self._unit = _unit  # the metric that the throughput counts, in place of rows
+        self._seconds: list[float] = []  # for an update of each device call
+        self._speeds: dict[int, float] = {}  # by each call's last update
 
     @property
     def seconds_per_update(self) -> float | None:
@@ -51,6 +57,10 @@ class History(Picture, Mapping[str, list[Any]]):
     def _add_update(self, logs: Mapping[str, float | np.ndarray]) -> None:
         for name, value in logs.items():
             self.per_update.setdefault(name, []).append(value)
+
+    def _add_call(self, updates: int, amount: float, seconds: float) -> None:
+        self._seconds.append(seconds / updates)
+        self._speeds[self._first_update + len(self.per_update["loss"])] = amount / seconds
 
     def _add_epoch(self, epoch: int, update: int, logs: Mapping[str, float | np.ndarray]) -> None:
         self.epochs.append(epoch)
@@ -93,19 +103,25 @@ class History(Picture, Mapping[str, list[Any]]):
         return "Training history"
 
     def _plotted(self) -> list[str]:
-        return list(dict.fromkeys(["loss", *(name for name in self._scalars() if name in self.per_update)]))
+        metrics = [name for name in self._scalars() if name not in (self._unit, *OF_LAST_UPDATE)]
+        names = dict.fromkeys(["loss", *metrics, *OF_LAST_UPDATE])
+        return [name for name in names if name in self.per_update and np.ndim(self.per_update[name]) == 1]
 
     def _size(self) -> tuple[float, float]:
-        return 7, 0.6 + 2.2 * len(self._plotted())
+        return 7, 0.6 + 1.7 * (len(self._plotted()) + 1)
 
     def _draw(self, figure: "FigureBase") -> None:
         names = self._plotted()
-        for axis, name in zip(figure.subplots(len(names), sharex=True, squeeze=False).flat, names, strict=True):
+        *axes, of_speed = figure.subplots(len(names) + 1, sharex=True)
+        for axis, name in zip(axes, names, strict=True):
             values = self.per_update[name]
             axis.plot(self._first_update + 1 + np.arange(len(values)), values, alpha=0.5, lw=1, label="each update")
             for key, label in ((name, "epoch mean"), (f"val_{name}", "validation")):
-                if key in self._per_epoch:
+                if key in self._per_epoch and name not in OF_LAST_UPDATE:
                     axis.plot(self._epoch_ends, self[key], "o-", ms=4, label=label)
             axis.set_ylabel(name, parse_math=False)
             axis.legend(frameon=False)
-        axis.set_xlabel("update")
+        of_speed.plot(list(self._speeds), list(self._speeds.values()), ".-", ms=2, alpha=0.5, lw=1)
+        of_speed.set_ylim(bottom=0)
+        of_speed.set_ylabel(f"{self._unit or 'rows'}/s", parse_math=False)
+        of_speed.set_xlabel("update")

@@ -38,6 +38,16 @@ class _Snapshot(StateArray):
             yield self._parts.pop()
 
 
+class _Widened(StateArray):
+    """An array in a type that holds all its values exactly."""
+
+    def __init__(self, array: StateArray, dtype: np.dtype) -> None:
+        self._array, self.shape, self.dtype, self.part_shape = array, array.shape, dtype, array.part_shape
+
+    def parts(self) -> Iterator[Part]:
+        return (Part(region, values.astype(self.dtype, copy=False)) for region, values in self._array.parts())
+
+
 @dataclass(frozen=True)
 class StateFiles:
     """Maps between a trainer's state and the named arrays of a checkpoint.
@@ -111,8 +121,11 @@ class StateFiles:
                 advice = "Build the trainer as it was when this was saved, or take what fits with trainer.load."
             array = Offered(found[name], partial(reader.whole, name)) if name in found else None
             ours = shapes[positions[name]] if name in positions else None
+            if name in left_out and ours is not None and np.can_cast(ours.dtype, found[name].dtype):
+                ours = jax.ShapeDtypeStruct(ours.shape, found[name].dtype)  # the checksum shows if the values differ
             require_loadable(name, array, ours, str(reader.path), _MISFIT + advice, casts=False)
-        own = dict(zip(left_out, self.store.read(positions[name] for name in left_out), strict=True))
+        frozen = zip(left_out, self.store.read(positions[name] for name in left_out), strict=True)
+        own = {name: _Widened(array, found[name].dtype) for name, array in frozen}
         for name, checksum in checksums(own).items():
             if checksum != left_out[name].checksum:
                 raise ValueError(

@@ -57,6 +57,7 @@ class Fit:
         self._health, self._stalls = Health(runner, self._directory is not None), StallWatch()
         self._has_moved = self._has_stalled = self._knows_validation = self._must_save_first = False
         self._signals: list[int] = []
+        self._sums: list[str] = []  # the metrics that are totals
 
     @cached_property
     def _feed(self) -> Feed:
@@ -103,8 +104,8 @@ class Fit:
             self._checkpoints.resume_hyperparameters(self._call, given, aloud=standing is Standing.RESUMED)
         self._hooks = Hooks(self.trainer, store, options.callbacks, self._call.first_epoch, directory)
         self._updates = self._saved_at = store.updates  # counted here too, as reading the store's waits for the devices
-        self._history = History(self._updates)
-        self._reporter = Reporter(self._call.last_epoch, self._length, options.progress and is_first())
+        self._history = History(self._updates, options.throughput)
+        self._reporter = Reporter(self._history, self._call.last_epoch, self._length, options.progress and is_first())
         return standing, resumed
 
     def _train_to_the_end(self) -> bool:
@@ -263,11 +264,23 @@ class Fit:
                 self._updates, self._has_moved = self._updates + 1, True
                 events.append(Event("on_update", self._updates, self._record(report, self._feed.consume())))
                 self._hooks.announce(events[-1])
-        self._history._seconds.append((time.perf_counter() - start) / len(group))
+        seconds, amount = time.perf_counter() - start, self._amount_in(group, events)
+        self._history._add_call(len(group), amount, seconds)
         for event in events:
             self._health.check_update(event.number, event.logs)
             self._hooks.deliver_next()
-        self._reporter.advance(len(group), position.epochs + 1, position.updates_in_epoch, self._epoch_figures)
+        self._reporter.advance(len(group), amount, position.epochs + 1, position.updates_in_epoch, self._epoch_figures)
+
+    def _amount_in(self, group: list[Item], events: list[Event]) -> float:
+        """The rows that these updates took, or whatever else the throughput counts."""
+        if (unit := self.options.throughput) is None:
+            return sum(item.batch.rows for item in group)
+        if unit not in self._sums:
+            raise ValueError(
+                f"throughput={unit!r} needs loss_fn to report a count of that name, as in "
+                f"`return loss, {{{unit!r}: ipujax.metrics.Sum(mask.sum())}}`. It reports the sums {self._sums}."
+            )
+        return sum(float(np.sum(event.logs[unit])) for event in events)
 
     def _epoch_figures(self) -> Logs:
         return self.position.figures(self.runner.computation.finished)
@@ -275,6 +288,7 @@ class Fit:
     def _record(self, report: Report, item: Item) -> Logs:
         per_row = {"micro_losses", *(name for name, combine in report.others.items() if combine is Combine.ROWS)}
         logs: Logs = {name: as_logged(value) for name, value in report.figures.items() if name not in per_row}
+        self._sums = [name for name, combine in report.others.items() if combine is Combine.SUM]
         self.position.count_update(item, report, logs)
         self._history._add_update(logs := self.runner.computation.finished(logs))
         return logs

@@ -30,10 +30,13 @@ class FitOptions:
     checkpoint_frozen: bool
     callbacks: Sequence[object]
     progress: bool
+    throughput: str | None
 
     def __post_init__(self) -> None:
         whole_number("prefetch", self.prefetch, 0, MOST_READ_AHEAD)
         flag("progress", self.progress)
+        if not isinstance(self.throughput, str | None):
+            raise TypeError(f'throughput is the name of a metric, such as "tokens"; got {self.throughput!r}.')
         whole_number("epochs", self.epochs)
         whole_number("updates_per_execution", self.updates_per_execution)
         for name in ("updates_per_epoch", "max_updates", "checkpoint_every", "keep_checkpoints"):

@@ -1,19 +1,21 @@
 """Translates between our stacked arrays and Hugging Face's tensors, which are one to a layer and transposed."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from safetensors import SafetensorError, safe_open
 
-from experiments._hugging_face import WEIGHTS, WEIGHTS_INDEX, read_json
-from experiments._llama import Llama
-from experiments._llama_config import LlamaConfig
+from experiments._finetune.hub import weight_files
+from experiments._finetune.llama import Llama
+from experiments._finetune.llama_config import LlamaConfig
+from experiments._finetune.model import Lora
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-FLOAT_TYPES = ("BF16", "F16", "F32")
+FLOAT_TYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
 
 
 def _base_shapes(config: LlamaConfig) -> dict[str, tuple[int, ...]]:
@@ -39,15 +41,22 @@ def _tensor_names(path: str, layers: int) -> list[str]:
 
 
 class PretrainedWeights(Mapping[str, np.ndarray]):
-    """A folder's weights by our paths. Names, shapes and types are checked at once, and values read when asked for."""
+    """A folder's weights by our paths. Names, shapes and types are checked at once, and values read when asked for.
+
+    Attributes:
+        matrix_type: The narrowest type that holds all the matrices exactly.
+    """
 
     def __init__(self, folder: Path, config: LlamaConfig) -> None:
         self._folder, self._layers, self._shapes = folder, config.layers, _base_shapes(config)
         self._files: dict[str, Path] = {}
-        found: dict[str, tuple[int, ...]] = {}
-        for file in _weight_files(folder):
-            found |= (shapes := _list_tensors(file))
-            self._files |= dict.fromkeys(shapes, file)
+        tensors: dict[str, jax.ShapeDtypeStruct] = {}
+        for file in weight_files(folder):
+            tensors |= (own := _list_tensors(file))
+            self._files |= dict.fromkeys(own, file)
+        found = {name: tensor.shape for name, tensor in tensors.items()}
+        types = {tensor.dtype for tensor in tensors.values() if tensor.ndim == 2}
+        self.matrix_type = types.pop() if len(types) == 1 else np.dtype(np.float32)
         if config.tied and HEAD in found:
             self._require_equal_ends()
             del found[HEAD]
@@ -60,17 +69,11 @@ class PretrainedWeights(Mapping[str, np.ndarray]):
         return iter(self._shapes)
 
     def __getitem__(self, path: str) -> np.ndarray:
-        array = np.empty(self._shapes[path], np.float32)
+        is_matrix = path.endswith(("/kernel", "/embedding"))
+        array = np.empty(self._shapes[path], self.matrix_type if is_matrix else np.float32)
         for part, name in zip(array if _is_stacked(path) else [array], _tensor_names(path, self._layers), strict=True):
             part[...] = self._read(name).T if _is_transposed(path) else self._read(name)
         return array
-
-    def checksum(self) -> str:
-        digest = hashlib.sha256()
-        for path in sorted(set(self._files.values())):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
 
     def _read(self, name: str) -> np.ndarray:
         return _read_tensor(self._files[name], name)
@@ -101,20 +104,7 @@ class PretrainedWeights(Mapping[str, np.ndarray]):
             )
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if not (index := folder / WEIGHTS_INDEX).exists():
-        raise ValueError(
-            f"{folder} has no {WEIGHTS} or {WEIGHTS_INDEX}. If its weights are in another format, load them with "
-            "transformers and call save_pretrained."
-        )
-    if not isinstance(places := read_json(index).get("weight_map"), dict):
-        raise ValueError(f"{index} has no weight_map. Save the model again, or fetch it again.")
-    return [folder / name for name in sorted(set(map(str, places.values())))]
-
-
-def _list_tensors(path: Path) -> dict[str, tuple[int, ...]]:
+def _list_tensors(path: Path) -> dict[str, jax.ShapeDtypeStruct]:
     try:
         with safe_open(path, "numpy") as file:
             names = file.keys()
@@ -126,7 +116,7 @@ def _list_tensors(path: Path) -> dict[str, tuple[int, ...]]:
     for name, (_, kind) in found.items():
         if kind not in FLOAT_TYPES:
             raise ValueError(f"{path} has {name} as {kind}. Use a model with weights in {', '.join(FLOAT_TYPES)}.")
-    return {name: shape for name, (shape, _) in found.items()}
+    return {name: jax.ShapeDtypeStruct(shape, FLOAT_TYPES[kind]) for name, (shape, kind) in found.items()}
 
 
 def _read_tensor(path: Path, name: str) -> np.ndarray:
@@ -135,13 +125,27 @@ def _read_tensor(path: Path, name: str) -> np.ndarray:
         return file.get_tensor(name)
 
 
-def merged_tensors(exported: Path, config: LlamaConfig) -> Iterator[tuple[str, np.ndarray]]:
-    """The tensors for a file that `Trainer.export` wrote, one at a time, with any adapter added to its kernel."""
-    present = _list_tensors(exported)
+def merged_tensors(
+    base: Mapping[str, np.ndarray], exported: Path, config: LlamaConfig, lora: Lora | None
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The float32 tensors, one at a time, for a file of the trainable weights. Adapters are added to the `base`."""
     for path in _base_shapes(config):
-        array = _read_tensor(exported, path)
-        adapter = path.removesuffix("kernel") + "lora/lora_"
-        if adapter + "a" in present:
-            array = array + _read_tensor(exported, adapter + "a") @ _read_tensor(exported, adapter + "b")
+        array = _read_tensor(exported, path) if lora is None else base[path].astype(np.float32)
+        if lora is not None and _is_stacked(path) and _is_transposed(path):
+            array += lora.scale * np.matmul(*_adapter_of(exported, path))
         for part, name in zip(array if _is_stacked(path) else [array], _tensor_names(path, config.layers), strict=True):
             yield name, np.ascontiguousarray(part.T if _is_transposed(path) else part)
+
+
+def adapter_tensors(exported: Path, config: LlamaConfig) -> Iterator[tuple[str, np.ndarray]]:
+    """The adapters of such a file, under peft's names."""
+    for path in _base_shapes(config):
+        if _is_stacked(path) and _is_transposed(path):
+            for half, stack in zip("AB", _adapter_of(exported, path), strict=True):
+                for name, part in zip(_tensor_names(path, config.layers), stack, strict=True):
+                    own = f"base_model.model.{name.removesuffix('weight')}lora_{half}.weight"
+                    yield own, np.ascontiguousarray(part.T)
+
+
+def _adapter_of(exported: Path, kernel: str) -> list[np.ndarray]:
+    return [_read_tensor(exported, f"{kernel.removesuffix('kernel')}lora/lora_{half}") for half in "ab"]
