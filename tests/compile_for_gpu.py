@@ -16,15 +16,13 @@ import optax
 import pytest
 from drawn import draw
 from flax import nnx
-from llamas import save_plain_llama
+from language_models import save_config
 from zoo import EXECUTORS, Scanned, chain, executor_of, mse, pairs
 
 import ipujax
-from benchmarks.large_plan import LLAMA_2_7B
-from experiments import finetune
+from benchmarks.large_plan import LLAMA_2_7B, loss_fn
 from experiments._common import run
-from experiments._llama import Llama
-from experiments._llama_config import parse_config
+from experiments._finetune.llama import Llama
 from ipujax import Layout, Precision, Trainer
 from ipujax._planning.gpus import GPUS
 
@@ -51,7 +49,7 @@ def shapes(rows, width):
 )
 def test_every_experiment(command, executor, tmp_path, monkeypatch):
     name, *options = command.split()
-    options += ["--model", str(save_plain_llama(tmp_path))] if name == "finetune" else []
+    options += ["--model", str(save_config(tmp_path / "model", dtype="bfloat16"))] if name == "finetune" else []
     options += ["--plan-for", "H100", "--executor", executor, "--json", str(tmp_path / "figures")]
     experiment = importlib.import_module(f"experiments.{name}")
     monkeypatch.setattr(sys, "argv", [name, *options])
@@ -153,8 +151,8 @@ def test_autoplan_keeps_within_the_devices_memory():
 
 
 def test_autoplan_fits_a_llama_of_seven_billion_weights_into_24_gb():
-    model = nnx.eval_shape(lambda: Llama(parse_config(LLAMA_2_7B), rngs=nnx.Rngs(0)))
-    trainer = Trainer(model, finetune.loss_fn, optax.adam(1e-4), micro_batches=8, layout=Layout(devices=H100[:1]))
+    model = nnx.eval_shape(lambda: Llama(LLAMA_2_7B, rngs=nnx.Rngs(0)))
+    trainer = Trainer(model, loss_fn, optax.adam(1e-4), micro_batches=8, layout=Layout(devices=H100[:1]))
     layout = trainer.autoplan(batch := jax.ShapeDtypeStruct((8, 2049), np.int32), budget="24GB")
     memory = trainer.with_layout(layout).plan(batch).memory
     assert memory.device_bytes <= 24e9

@@ -4,6 +4,7 @@ import json
 import string
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from experiments import finetune
 
@@ -81,6 +82,21 @@ def save_characters(folder, form="<s> $A", chat_template=None):
     inner.post_processor = tokenizers.processors.TemplateProcessing(form, special_tokens=[("<s>", 1), ("</s>", 2)])
     names = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "chat_template": chat_template}
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **names).save_pretrained(folder)
+    return folder
+
+
+def save_plain_llama(folder, stored=np.float32, **options):
+    """With no tokenizer. Neither PyTorch nor `transformers` makes it."""
+    layer = {f"self_attn.{name}_proj": (32 if name in "qo" else 16, 32) for name in "qkvo"}
+    layer |= {"mlp.gate_proj": (48, 32), "mlp.up_proj": (48, 32), "mlp.down_proj": (32, 48)}
+    layer |= {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
+    ends = (options.get("vocab_size", len(WORDS)), 32)
+    shapes = {"model.embed_tokens": ends, "model.norm": (32,), "lm_head": ends}
+    shapes |= {f"model.layers.{i}.{name}": shape for i in range(4) for name, shape in layer.items()}
+    random = np.random.RandomState(0)
+    tensors = {f"{name}.weight": random.normal(len(shape) == 1, 0.15, shape) for name, shape in shapes.items()}
+    tensors = {name: tensor.astype(stored) for name, tensor in tensors.items()}
+    save_file(tensors, save_config(folder, **options) / "model.safetensors", metadata={"format": "pt"})
     return folder
 
 

@@ -30,6 +30,8 @@ def find_header(path: Path, text_column: str | None) -> Header | None:
     forms = FORMS if text_column is None else [(key_of(text_column),)]
     most_cells = dict.fromkeys(DELIMITERS, 0)
     for number, line in enumerate(islice(lines(path), HEADER_LINES), 1):
+        if line.startswith("```"):
+            raise DataError(f"{path}, line {number}: the table is in a Markdown fence. Delete the lines with ```.")
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
             names = list(map(key_of, cells))

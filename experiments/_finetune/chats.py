@@ -55,10 +55,11 @@ class ChatTemplate:
         ids, offsets = self._tokens(text)
         turns = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
         marks = re.search(r"\{%-?\s*generation\s*-?%\}", self._tokenizer.get_chat_template(tools=chat.tools))
-        if marks and chat.trained == turns:
+        spans, unmarked = [], chat.trained
+        if marks and chat.trained == turns:  # an empty turn leaves no mark, but it too has an end
             spans = self._marked_spans(chat, offsets)
-        else:
-            spans = [span for place in chat.trained if (span := self._span_of(chat, place, text))]
+            unmarked = [place for place in turns if not chat.messages[place]["content"]]
+        spans += [span for place in unmarked if (span := self._span_of(chat, place, text))]
         trained = np.zeros(len(ids), bool)
         for start, end in spans:
             if not text[start:end].rstrip().endswith(self._closing.strip()) or self.end_of_turn is None:

@@ -55,6 +55,11 @@ def _annotated(initializer: nnx.Initializer, *axes: str | None) -> nnx.Initializ
     return nnx.with_partitioning(initializer, axes, eager_sharding=False)
 
 
+def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A 16-bit kernel is not cast first, since the backward pass would keep that copy of every layer's."""
+    return jax.lax.dot_general(x, kernel, (((x.ndim - 1,), (0,)), ((), ())), preferred_element_type=x.dtype)
+
+
 class Projection(nnx.Linear):
     """With an adapter, if `build` has one. Its arrays have the paths of `nnx.LoRALinear`'s."""
 
@@ -79,7 +84,7 @@ class Projection(nnx.Linear):
         )
 
     def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
-        y = x @ self.kernel[...].astype(x.dtype)
+        y = _product(x, self.kernel[...])
         y = y if self.bias is None else y + self.bias[...][None, None]
         return y if self.lora is None or self.scale is None else y + self.scale * self.lora(x)
 
@@ -206,7 +211,7 @@ class Llama(nnx.Module):
         return self.embed_tokens.embedding[...].T if self.lm_head is None else self.lm_head.kernel[...]
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return hidden @ self.output_kernel().astype(hidden.dtype)
+        return _product(hidden, self.output_kernel())
 
     def extend(self, ids: jax.Array, positions: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
         """Adds ids[rows, tokens] to the cache at these positions, and gives the logits of the token after the last."""

@@ -64,7 +64,7 @@ def as_own_llama(config: "PreTrainedConfig") -> LlamaConfig | None:
         # It slows the pairs that turned few times in its first context, keeps the fast ones, and blends the rest.
         turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
         frequencies *= np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
-    elif rope["rope_type"] != "default":
+    elif rope["rope_type"] not in ("default", "dynamic"):  # the second differs only beyond the model's positions
         return None
     return LlamaConfig(
         vocabulary=config.vocab_size,

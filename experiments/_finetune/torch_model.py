@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import torch
 from flax import nnx
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 import ipujax
 from experiments._common import needing
@@ -52,6 +53,7 @@ class TorchModel(LanguageModel):
             module.set_output_embeddings(SkippedHead(module.get_output_embeddings().weight))
         names = {name for name, weight in module.named_parameters(remove_duplicate=False) if weight.requires_grad}
         self.trainable = nnx.All(nnx.Param, lambda path, _: ".".join(map(str, path)) in names)
+        _make_exportable(module)
         self._module = module.train()
 
     def _pretrained(self, dtype: torch.dtype) -> PreTrainedModel:
@@ -69,7 +71,7 @@ class TorchModel(LanguageModel):
         return module
 
     def _with_adapters(self, module: PreTrainedModel) -> "PeftModel":
-        """Adds them in place, to every linear layer but the last."""
+        """Adds them in place."""
         with needing("finetune-torch", f"--lora for a {type(module).__name__}"):
             import peft
 
@@ -77,7 +79,9 @@ class TorchModel(LanguageModel):
         rank, alpha = self._tuning.lora
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self._tuning.seed)
-            settings = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+            settings = peft.LoraConfig(
+                r=rank, lora_alpha=alpha, target_modules=_adaptable(module), task_type="CAUSAL_LM"
+            )
             return peft.get_peft_model(module, settings)
 
     def hand_over(self) -> torch.nn.Module:
@@ -132,13 +136,38 @@ class TorchModel(LanguageModel):
         return whole
 
 
+def _adaptable(module: PreTrainedModel) -> list[str]:
+    """The paths of the linear layers, but for the last one and routers."""
+    layers, left_out = dict(module.named_modules()), {"router", "gate"}
+    if any(path.endswith(".experts") for path in layers):  # peft would take these names for the experts' stacks too
+        left_out |= {"gate_proj", "up_proj", "down_proj"}
+    if any(path.endswith(".conv1d") for path in layers):  # peft refuses it, as Mamba's kernels would pass it by
+        left_out.add("out_proj")
+    return [
+        path
+        for path, layer in layers.items()
+        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not module.get_output_embeddings()
+        if path.rpartition(".")[2] not in left_out
+    ]
+
+
+def _make_exportable(module: PreTrainedModel) -> None:
+    """Two things that the adapter refuses have plain equivalents."""
+    for path, layer in list(module.named_modules()):
+        if type(layer).__name__ == "BloomGelu":  # it has a backward pass of its own
+            module.set_submodule(path, torch.nn.GELU("tanh"))
+        if getattr(layer, "rope_type", None) == "dynamic":  # it changes only beyond the model's positions
+            layer.rope_type = "default"
+
+
 def _outputs(
     model: Callable[..., object], ids: jax.Array | np.ndarray, positions: jax.Array | np.ndarray | None = None
 ) -> jax.Array:
     """`transformers` keeps records apart by their positions, provided that it is given no mask and no cache."""
     more = {} if positions is None else {"position_ids": positions}
-    return model(input_ids=ids, use_cache=False, return_dict=True, **more).logits  # type: ignore[attr-defined]
+    return cast(PreTrainedModel, model)(input_ids=ids, use_cache=False, return_dict=True, **more).logits
 
 
 def _kernel_of(model: Callable[..., object]) -> jax.Array:
-    return next(layer for layer in model.modules() if isinstance(layer, SkippedHead)).weight.T  # type: ignore[attr-defined]
+    layers = cast(PreTrainedModel, model).modules()
+    return cast(jax.Array, next(layer for layer in layers if isinstance(layer, SkippedHead)).weight.T)

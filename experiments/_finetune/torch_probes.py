@@ -49,7 +49,8 @@ def can_pack(module: PreTrainedModel) -> bool:
 
 def ends_in_a_plain_head(module: PreTrainedModel) -> bool:
     """Whether the logits are a product with one matrix, with no bias, scale or cap."""
-    head, results = module.get_output_embeddings(), []
+    head = module.get_output_embeddings()
+    results: list[torch.Tensor] = []
     if type(head) is not torch.nn.Linear or head.bias is not None:
         return False
     with head.register_forward_hook(lambda _, __, result: results.append(result)), torch.no_grad():

@@ -144,4 +144,4 @@ def _is_keras_layer(model: object) -> TypeGuard["keras.Layer"]:
 
 
 def _is_torch_module(model: object) -> TypeGuard["torch.nn.Module"]:
-    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+    return isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ()))

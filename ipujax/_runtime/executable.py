@@ -75,6 +75,9 @@ def compiler_options(
     if devices.flat[0].platform != "cpu":
         return {}
     options = _EVERY_PROGRAM | (_LEAST_MEMORY if by_layer else {}) | ({} if lock_step else _OWN_PROGRAMS)
+    if any(shape.dtype.itemsize == 2 for shape in program.traced.shapes.frozen):
+        # XLA widens them for each product, and would move that out of the loops, where it holds them all in float32.
+        options["xla_disable_hlo_passes"] = f"{options['xla_disable_hlo_passes']},while-loop-invariant-code-motion"
     if jax.__version_info__[:2] > _NEWEST_MEASURED:
         return {name: value for name, value in options.items() if _is_known(name, value)}
     return options | (_CONVOLUTIONS if program.convolves else {})

@@ -198,41 +198,23 @@ def test_fashion_cnn_accuracy_after_one_epoch(tmp_path, precision, real_images):
     assert run(tmp_path, "fashion_cnn", precision, "--epochs", 1, env=STOCK_COMPILER)[1]["accuracy"] >= 0.83
 
 
-def test_the_transformer_reads_any_text_file(tmp_path):
-    (tmp_path / "text").write_text("one two one three one\n\n...\ntwo", encoding="utf-16")
-    assert transformer.encode(transformer.read_texts(tmp_path / "text"), 3).tolist() == [
-        [1, 4, 5, 4],
-        [1, 6, 4, 0],
-        [1, 5, 0, 0],
-    ]
+def test_the_transformer_cuts_texts_into_rows_of_words():
+    rows = transformer.encode(["one two one three one", "...", "two"], 3)
+    assert rows.tolist() == [[1, 4, 5, 4], [1, 6, 4, 0], [1, 5, 0, 0]]
     with pytest.raises(ValueError, match="no words"):
         transformer.encode([""], 3)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-@pytest.mark.parametrize("text", ["", "½", "café", "“Un café…”\r\nDéjà vu ou déçu"])
-def test_the_transformer_reads_each_encoding(tmp_path, text, encoding):
-    (tmp_path / "text").write_bytes(text.encode(encoding))
-    assert transformer.read_texts(tmp_path / "text") == text.splitlines()
+def test_the_transformer_trains_on_what_records_say(tmp_path, monkeypatch):
+    def stop(texts, length):
+        raise StopIteration(texts)
 
-
-@pytest.mark.parametrize("content", [b"a\0b\0", "ab".encode("utf-16")[:-1]])
-def test_the_transformer_refuses_what_it_would_misread(tmp_path, content):
-    (tmp_path / "text").write_bytes(content)
-    with pytest.raises(ValueError, match=r"line \d: .*Save it as UTF-8"):
-        transformer.read_texts(tmp_path / "text")
-
-
-def test_the_transformer_reads_a_corpus_that_was_cut_in_mid_character(tmp_path):
-    (tmp_path / "text").write_bytes("déjà vu\nvoilà".encode()[:-1])
-    assert transformer.read_texts(tmp_path / "text") == ["déjà vu", "voil\ufffd"]
-
-
-def test_the_transformer_refuses_a_huge_text(tmp_path):
-    with (tmp_path / "text").open("wb") as file:
-        file.truncate(500_000_001)
-    with pytest.raises(ValueError, match="more than the limit of 500,000,000 bytes"):
-        transformer.read_texts(tmp_path / "text")
+    monkeypatch.setattr(transformer, "encode", stop)
+    messages = [{"role": "user", "content": "c"}, {"role": "assistant", "content": "d"}]
+    (tmp_path / "text").write_text('{"text": "ab"}\n' + json.dumps({"messages": messages}))
+    with pytest.raises(StopIteration) as stopped:
+        transformer.main(transformer.parser.parse_args(["--data", str(tmp_path / "text"), "--layers", "1"]))
+    assert stopped.value.value == ["ab", "c\nd"]
 
 
 @slow

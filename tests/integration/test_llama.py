@@ -1,42 +1,49 @@
 """The Llama model, its config and its files, held to `transformers` in PyTorch."""
 
-import json
-
 import jax
 import numpy as np
 import pytest
 from flax import nnx
-from llamas import (
+from language_models import (
     IDS,
-    OPTIONS,
     in_torch,
-    loaded,
+    save_config,
     save_plain_llama,
-    save_random_llama,
+    save_random,
+    torch_continuation,
     torch_logits,
     torch_loss,
 )
 from safetensors.numpy import load_file, save_file
 
 import ipujax
-from experiments import _llama_export, finetune
-from experiments._hugging_face import read_json
-from experiments._llama import Llama, rotate
-from experiments._llama_config import parse_config, parse_end_ids
-from experiments._llama_weights import PretrainedWeights
+from benchmarks.large_plan import loss_fn
+from experiments._finetune.hub import read_config
+from experiments._finetune.llama import Attention, Build, Llama, Places, rotate
+from experiments._finetune.llama_config import as_own_llama
+from experiments._finetune.llama_weights import PretrainedWeights
+from experiments._finetune.model import Lora, Tuning
+from experiments._finetune.own_model import OwnModel
 
-slow = pytest.mark.slow
+slow, pytestmark = pytest.mark.slow, pytest.mark.thorough
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 48}
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps(read_json(path) | changes))
+def own_config(folder, **options):
+    return as_own_llama(read_config(save_config(folder, **options)))
+
+
+def loaded(folder):
+    config = read_config(folder)
+    model = OwnModel(folder, config, as_own_llama(config), Tuning(None, False, False, True, 0))
+    model.load(trainer := ipujax.Trainer(model.hand_over()))
+    return trainer, model
 
 
 @pytest.fixture
 def plain_folder(tmp_path):
-    return save_plain_llama(tmp_path)
+    return save_plain_llama(tmp_path / "model")
 
 
 @slow
@@ -50,29 +57,29 @@ def plain_folder(tmp_path):
     ids=["sharded", "linear", "llama3"],
 )
 def test_the_options_of_a_config_are_honoured(variant, tmp_path):
-    folder = save_random_llama(tmp_path, **variant)
+    folder = save_random(tmp_path, **variant)
     expected = torch_logits(in_torch(folder, dtype="float32"), IDS)
     np.testing.assert_allclose(loaded(folder)[0].predict(IDS), expected, atol=1e-4)
 
 
 @slow
 def test_the_padding_token_gets_pytorchs_gradient(tmp_path):
-    folder = save_random_llama(tmp_path, pad_token_id=int(IDS[0, 3]))
+    folder = save_random(tmp_path, pad_token_id=int(IDS[0, 3]))
     torch_loss(model := in_torch(folder), IDS).backward()
-    ours = nnx.jit(nnx.grad(finetune.loss_fn))(loaded(folder)[0].model, IDS)["embed_tokens"]["embedding"][...]
+    ours = nnx.jit(nnx.grad(loss_fn))(loaded(folder)[0].model, IDS)["embed_tokens"]["embedding"][...]
     np.testing.assert_allclose(ours, model.model.embed_tokens.weight.grad, atol=1e-5)
     assert not ours[IDS[0, 3]].any()
 
 
-def test_old_and_new_spellings_of_the_rotary_options_agree():
+def test_old_and_new_spellings_of_the_rotary_options_agree(tmp_path):
     for old, new in [
         ({"rope_scaling": None}, {"rope_type": "default"}),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, {"rope_type": "linear", "factor": 2}),
         ({"rope_scaling": {"rope_type": "llama3", **LLAMA3}}, {"rope_type": "llama3", **LLAMA3}),
     ]:
-        config = parse_config(OPTIONS | old | {"rope_theta": 500})
-        assert config == parse_config(OPTIONS | {"rope_parameters": new | {"rope_theta": 500}})
-        assert config != parse_config(OPTIONS | old)
+        config = own_config(tmp_path, **old, rope_theta=500)
+        assert config == own_config(tmp_path, rope_parameters=new | {"rope_theta": 500})
+        assert config != own_config(tmp_path, **old)
 
 
 @pytest.mark.promotes
@@ -88,44 +95,70 @@ def test_rotary_angles_survive_16_bit_compute():
     )
 
 
-def test_the_layers_are_stacked_and_annotated():
-    model = nnx.eval_shape(lambda: Llama(parse_config(OPTIONS), 2, rngs=nnx.Rngs(0)))
+def test_the_layers_are_stacked_and_annotated(tmp_path):
+    model = nnx.eval_shape(lambda: Llama(own_config(tmp_path), Lora(2, 2), rngs=nnx.Rngs(0)))
     specs, mlp = nnx.get_partition_spec(nnx.state(model))["blocks"]["mlp"], model.blocks.mlp
     assert (mlp.up_proj.kernel.shape, mlp.up_proj.lora.lora_a.shape) == ((4, 32, 48), (4, 32, 2))
     assert specs["up_proj"]["kernel"].get_value() == jax.P(None, None, "model")
     assert specs["down_proj"]["kernel"].get_value() == jax.P(None, "model", None)
 
 
+@slow
+def test_a_continuation_compiles_twice(tmp_path, monkeypatch):
+    trainer, own = loaded(folder := save_random(tmp_path, attention_bias=True, mlp_bias=True))
+    trainer, prompt = trainer.with_layout(ipujax.Layout(split=3)), IDS[0, 15:20]
+    (model := in_torch(folder)).generation_config.eos_token_id = None
+    expected = torch_continuation(model, prompt.tolist(), 20)
+    assert len(set(expected)) > 5
+    calls, extend = [], Llama.extend
+    monkeypatch.setattr(Llama, "extend", lambda self, ids, *rest: calls.append(ids.shape) or extend(self, ids, *rest))
+    assert list(own.continuation(trainer, prompt, 20)) == expected
+    assert calls == [(1, 5), (1, 1)]
+
+
+def test_dropout_keeps_the_mean_of_attention_and_the_records_apart(tmp_path):
+    layer = Attention(Build(own_config(tmp_path, attention_dropout=0.2), None, np.float32), nnx.Rngs(0))
+    positions, keys = np.tile(np.arange(12, dtype=np.int32), (2, 2)), jax.random.split(jax.random.key(0), 400)
+    x, places = jax.random.normal(keys[0], (2, 24, 32)), Places(positions, np.cumsum(positions == 0, axis=1))
+    with_dropout = jax.jit(jax.vmap(lambda x, key: layer(x, places, None, key)[0], (None, 0)))
+    dropped, plain = with_dropout(x, keys), layer(x, places, None, None)[0]
+    assert np.abs(dropped.mean(0) - plain).mean() < 0.1 * np.abs(dropped[0] - plain).mean()  # 400 draws give 0.05
+    np.testing.assert_array_equal(with_dropout(x.at[:, :12].add(1), keys)[:, :, 12:], dropped[:, :, 12:])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_type": "mistral"},
+        {"hidden_act": "gelu"},
+        {"sliding_window": 16},
+        {"rope_scaling": {"type": "yarn", "factor": 2.0}},
+        {"rope_parameters": {"partial_rotary_factor": 0.5}},
+    ],
+)
+def test_what_ours_lacks_is_left_to_pytorch(change, tmp_path):
+    assert own_config(tmp_path, **change) is None
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, 'GPT2LMHeadModel .model_type "gpt2". is not'),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"model_type": "mistral"}, "architecture mistral"),
-        ({"hidden_act": "gelu"}, 'hidden_act "gelu", which is not supported. Use a model with hidden_act "silu"'),
-        ({"attention_dropout": 0.1}, "attention_dropout 0.1"),
-        ({"sliding_window": 16}, "without sliding_window"),
-        ({"quantization_config": {"bits": 4}}, "without quantization_config"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, 'rope_scaling of type "yarn"'),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor 0.5"),
-        ({"rope_parameters": {"rope_type": "linear"}}, "no factor. It must be a positive number"),
-        ({"hidden_size": None}, "no hidden_size"),
-        ({"num_hidden_layers": "4"}, "must be a positive whole number"),
-        ({"num_key_value_heads": 3}, "a divisor of num_attention_heads"),
-        ({"head_dim": 7}, "an even head_dim"),
-        ({"mlp_bias": "no"}, "true or false"),
-        ({"pad_token_id": 48}, "below vocab_size"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification .* no causal"),
+        ({"model_type": "t5"}, 'model_type "t5". is no causal language model'),
+        ({"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}}, "its own repository, which is never run"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rope_parameters": {"rope_type": "linear"}}, r"config\.json.*factor"),
+        ({"hidden_size": None}, r"config\.json.*hidden_size"),
+        ({"num_hidden_layers": "4"}, r"config\.json.*num_hidden_layers"),
+        ({"num_key_value_heads": 3}, "divides num_attention_heads"),
+        ({"head_dim": 7}, "even"),
+        ({"mlp_bias": "no"}, r"config\.json.*mlp_bias"),
+        ({"eos_token_id": "</s>"}, r"config\.json.*eos_token_id"),
     ],
 )
-def test_an_unsupported_config_is_named(change, message):
+def test_a_config_that_cannot_be_used_is_named(change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        parse_config(OPTIONS | change)
-
-
-def test_the_ids_that_end_a_text():
-    assert [parse_end_ids({"eos_token_id": given}) for given in (None, 0, [2, 5])] == [[], [0], [2, 5]]
-    with pytest.raises(ValueError, match="eos_token_id"):
-        parse_end_ids({"eos_token_id": "</s>"})
+        own_config(tmp_path, **change)
 
 
 @pytest.mark.parametrize(
@@ -139,40 +172,18 @@ def test_the_ids_that_end_a_text():
 )
 def test_weights_that_do_not_fit_the_config(change, message, plain_folder):
     with pytest.raises(ValueError, match=message):
-        PretrainedWeights(plain_folder, parse_config(OPTIONS | change))
+        PretrainedWeights(plain_folder, own_config(plain_folder, **change))
 
 
 def test_weights_that_cannot_be_read(plain_folder):
-    file, config = plain_folder / "model.safetensors", parse_config(OPTIONS)
+    file, config = plain_folder / "model.safetensors", own_config(plain_folder)
     save_file(load_file(file) | {"lm_head.weight": np.zeros((48, 32), np.int8)}, file)
     with pytest.raises(ValueError, match=r"lm_head\.weight as I8"):
         PretrainedWeights(plain_folder, config)
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(ValueError, match="missing or damaged"):
         PretrainedWeights(plain_folder, config)
-    file.rename(plain_folder / "pytorch_model.bin")
-    with pytest.raises(ValueError, match=r"has no model\.safetensors"):
-        PretrainedWeights(plain_folder, config)
+    file.unlink()
     (plain_folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "model-1.safetensors"}}')
     with pytest.raises(ValueError, match=r"model-1\.safetensors is missing"):
         PretrainedWeights(plain_folder, config)
-
-
-def test_an_export_replaces_only_an_earlier_export(plain_folder, tmp_path, monkeypatch):
-    trainer, out = loaded(plain_folder)[0], tmp_path / "out"
-    out.mkdir()
-    (out / "notes.txt").write_text("mine")
-    with monkeypatch.context() as patch:
-        patch.setattr(_llama_export, "SHARD_BYTES", 50_000)
-        _llama_export.write_model(trainer, plain_folder, out)
-    _llama_export.write_model(trainer, plain_folder, out)
-    names = {"notes.txt", "config.json", "model.safetensors", "tokenizer_config.json", "ipujax-export.json"}
-    assert {file.name for file in out.iterdir()} == names
-    assert len({file.stat().st_mode for file in out.iterdir()}) == 1
-    np.testing.assert_equal(load_file(out / "model.safetensors"), load_file(plain_folder / "model.safetensors"))
-
-    edit_json(out / "config.json", note="mine")
-    with pytest.raises(ValueError, match=r"would replace .*config\.json"):
-        _llama_export.write_model(trainer, plain_folder, out)
-    assert {file.name for file in out.iterdir()} == names
-    assert read_json(out / "config.json")["note"] == "mine"
