@@ -5,6 +5,7 @@ It needs the finetune extra: pip install ".[finetune]". For another architecture
 
 import argparse
 import math
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,7 @@ from experiments._finetune.encoder import Encoder
 from experiments._finetune.options import HELD_OUT_ROWS, MODEL, UPDATES
 from experiments._finetune.results import check_folders, continue_prompt, read_prompt, write_folders
 from experiments._finetune.rows import Collected, Passes, Records, Rows, RunningText
-from experiments._finetune.training import SameRun, make_trainer
+from experiments._finetune.training import SameRun, advising_on_options, first_day, make_trainer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -41,7 +42,7 @@ def main(args: argparse.Namespace) -> dict[str, object]:
     folder = hub.fetch(args.model, (hub.CONFIG,) if args.plan else hub.SETTINGS)
     config = hub.read_config(folder)
     if args.preview:
-        corpus, *_ = open_corpora(args, args.data, *filter(None, [args.validation]))
+        corpus, *_ = open_corpora(args, args.data, args.validation)
         return preview(corpus, Encoder(folder, config), args.preview, row_length(args, config))
     if args.plan:
         trainer = make_trainer(args, open_model(args, folder, config), layout, UPDATES)
@@ -55,11 +56,11 @@ def finetune(
 ) -> dict[str, object]:
     """Every input is checked before the first update, and the data before the weights are fetched."""
     check_folders(args, folder)
-    length, encoder = row_length(args, config), Encoder(folder, config)
-    corpus, *for_validation = open_corpora(args, args.data, *filter(None, [args.validation]))
+    length, encoder = row_length(args, config), Encoder(folder, config, partial(first_day, args.checkpoint_dir))
+    corpus, *for_validation = open_corpora(args, args.data, args.validation)
     data = Collected(encoder.encode(corpus))
     prompt = None if args.prompt is None else read_prompt(args, encoder, most_positions(config))
-    validation = Collected(encoder.encode(*for_validation)) if for_validation else None
+    validation = Collected(encoder.encode(for_validation[0].whole())) if for_validation else None
     model = open_model(args, folder, config)
     rows, held_out = training_and_held_out(args, data, validation, length, model.packs)
 
@@ -74,17 +75,18 @@ def finetune(
     scored, name = (held_out, "Held-out") if held_out else (rows[:HELD_OUT_ROWS], "Training")
     before = perplexity(trainer, scored)  # the base model's, since only `fit` resumes
     print(f"{name} perplexity before: {before:.3f}")
-    history = trainer.fit(
-        rows.endless(args.seed) if isinstance(rows, RunningText) and not args.epochs else Passes(rows, args.seed),
-        epochs=math.ceil(updates / per_epoch),
-        updates_per_epoch=per_epoch,
-        max_updates=updates,
-        validation=held_out if held_out and (args.validation or args.epochs) else None,
-        checkpoint_dir=args.checkpoint_dir,
-        checkpoint_frozen=args.checkpoint_dir is None,
-        callbacks=[] if args.checkpoint_dir is None else [SameRun(args, folder, model, rows)],
-        throughput="tokens",
-    )
+    with advising_on_options(args.checkpoint_dir):
+        history = trainer.fit(
+            rows.endless(args.seed) if isinstance(rows, RunningText) and not args.epochs else Passes(rows, args.seed),
+            epochs=math.ceil(updates / per_epoch),
+            updates_per_epoch=per_epoch,
+            max_updates=updates,
+            validation=held_out if held_out and (args.validation or args.epochs) else None,
+            checkpoint_dir=args.checkpoint_dir,
+            checkpoint_frozen=args.checkpoint_dir is None,
+            callbacks=[] if args.checkpoint_dir is None else [SameRun(args, folder, model, rows)],
+            throughput="tokens",
+        )
     after = perplexity(trainer, scored)
     print(f"{name} perplexity after {trainer.updates} update(s): {after:.3f}")
     write_folders(args, trainer, model, encoder)

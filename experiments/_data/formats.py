@@ -95,7 +95,7 @@ def _json_values(path: Path, prefix: str) -> Records:
         import ijson
 
     found = ijson.sendable_list()
-    parser, line, count = ijson.items_coro(found, prefix, multiple_values=True, use_float=True), 1, 0
+    parser, line, count = ijson.items_coro(found, prefix, multiple_values=not prefix, use_float=True), 1, 0
     try:
         for piece in pieces(path):
             if piece:
@@ -124,6 +124,13 @@ def _parquet_records(path: Path) -> Records:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             records = (record for batch in file.iter_batches(256, use_threads=False) for record in batch.to_pylist())
             for number, record in enumerate(records, 1):
-                yield f"{path}, record {number}", record
+                yield f"{path}, record {number}", {name: _without_nulls(value) for name, value in record.items()}
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(f"{path} is cut off, damaged or no Parquet file ({error}). Fetch it again.") from error
+
+
+def _without_nulls(value: object) -> object:
+    """Parquet gives each object of a column the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,7 +1,9 @@
 """What a record of a JSON, CSV or Parquet file means: a text, a prompt with its completion, or a chat."""
 
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from ipujax.data import DataError
@@ -10,10 +12,11 @@ Message = dict[str, object]
 Fields = Mapping[str, object]
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
-# A record has one of these sets. The last is Alpaca's.
-FORMS = (("text",), *((name,) for name in CHAT_FIELDS), ("prompt", "completion"), ("instruction", "output"))
+INSTRUCTIONS = ("instruction", "output"), ("instruction", "response")  # Alpaca's, and Dolly's
+# A record has one of these sets of fields.
+FORMS = (("text",), *((name,) for name in CHAT_FIELDS), ("prompt", "completion"), *INSTRUCTIONS)
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
     **{"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant", "observation": "tool"},
 }
 
@@ -74,14 +77,20 @@ def _example(record: object, where: str, text_column: str | None) -> Example:
         raise DataError(f"the record is {_shown(record)}, which has no fields. Make each record a JSON object.")
     fields = _filled(record)
     form = _form_of(fields, record) if text_column is None else (_chosen(text_column, fields, record),)
-    values = [fields[name] for name in form]
-    if form == ("instruction", "output"):
-        return _chat(where, _alpaca_messages(fields), fields)
-    if form[0] in CHAT_FIELDS or (form != ("text",) and all(isinstance(value, list) for value in values)):
+    if form in INSTRUCTIONS:
+        return _chat(where, _alpaca_messages(fields, answer=form[1]), fields)
+    if form[0] in CHAT_FIELDS or all(_holds_messages(fields[name]) for name in form):
         *prompt, rest = (_list_in(fields, name) for name in form)
         return _chat(where, rest, fields, *prompt)
     *start, text = (_text_in(fields, name) for name in form)
     return Completion("".join(start), text)
+
+
+def _holds_messages(value: object) -> bool:
+    """A table's cell has them written out."""
+    if isinstance(value, str):
+        return bool(re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", value))
+    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
 
 
 def _filled(record: dict[str, object]) -> Fields:
@@ -102,11 +111,14 @@ def _form_of(fields: Fields, record: Fields) -> tuple[str, ...]:
             f"train on. {f'Choose with {single}, or k' if single else 'K'}eep only one in the file."
         )
     if not forms:
+        advice = "Name the field to train on with --text-column, or rename two fields to prompt and completion."
+        if "role" in fields:
+            advice = 'It is a single message. Write each chat as {"messages": [...]}.'
+        elif any(isinstance(value, list | dict) for value in fields.values()):
+            advice += " If the records are inside a field, save them as a list by themselves."
         raise DataError(
             f"the record has {_listed(record)}. It needs text, messages, conversations, prompt and completion, or "
-            "instruction and output. Name the field to train on with --text-column, or mend the record."
-            + " If the records are inside that field, save them as a list by themselves."
-            * any(isinstance(value, list | dict) for value in fields.values())
+            f"instruction and output. {advice}"
         )
     return forms[0]
 
@@ -140,10 +152,10 @@ def _list_in(fields: Fields, name: str) -> list[object]:
     return value
 
 
-def _alpaca_messages(fields: Fields) -> list[object]:
-    question = "\n\n".join(filter(None, (_text_in(fields, "instruction"), _text_in(fields, "input"))))
+def _alpaca_messages(fields: Fields, answer: str) -> list[object]:
+    question = "\n\n".join(filter(None, (_text_in(fields, name) for name in ("instruction", "input", "context"))))
     messages: list[object] = []
-    for pair in [*_list_in(fields, "history"), [question, _text_in(fields, "output")]]:
+    for pair in [*_list_in(fields, "history"), [question, _text_in(fields, answer)]]:
         if not isinstance(pair, list) or len(pair) != 2:
             raise DataError(f"history has {_shown(pair)}. Make it a list of pairs of a question and its answer.")
         messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
@@ -180,7 +192,17 @@ def _message(given: object) -> Message:
         content = "".join(_text_in(part, "text") for part in content)
     if not isinstance(content, str):
         raise DataError(f"a message's content is {_shown(content)}, and no text. Mend or delete the record.")
+    if calls := _list_in({"tool_calls": fields.pop("tool_calls", None)}, "tool_calls"):
+        fields["tool_calls"] = list(map(_with_arguments_read, calls))
     return fields | {"role": _ROLES[key_of(str(role))], "content": content}
+
+
+def _with_arguments_read(call: object) -> object:
+    """OpenAI's files have them as a string of JSON, which a template would quote once more."""
+    with suppress(TypeError, KeyError, ValueError):
+        if isinstance(call, dict):
+            return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+    return call
 
 
 def _shown(value: object) -> str:

@@ -28,19 +28,24 @@ class Header(NamedTuple):
 def find_header(path: Path, text_column: str | None) -> Header | None:
     """The first line that names the columns of a record. Only titles, which have fewer cells, may be above it."""
     forms = FORMS if text_column is None else [(key_of(text_column),)]
-    most_cells = dict.fromkeys(DELIMITERS, 0)
-    for number, line in enumerate(islice(lines(path), HEADER_LINES), 1):
+    head = list(islice(lines(path), HEADER_LINES))
+    for number, line in enumerate(head, 1):
         if line.startswith("```"):
             raise DataError(f"{path}, line {number}: the table is in a Markdown fence. Delete the lines with ```.")
         for delimiter in DELIMITERS:
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            names = list(map(key_of, cells))
-            filled = sum(map(bool, names))
-            if any(set(form) <= set(names) for form in forms) and (most_cells[delimiter] < filled or filled == 1):
-                own = delimiter if len(names) > 1 else _NO_DELIMITER
-                return Header(number, names, own, has_spaces=f"{delimiter} " in line)
-            most_cells[delimiter] = max(most_cells[delimiter], filled)
+            names = _names_in(line, delimiter)
+            if not any(set(form) <= set(names) for form in forms):
+                continue
+            fullest_above = max(
+                (sum(map(bool, _names_in(above, delimiter))) for above in head[: number - 1]), default=0
+            )
+            if len(names) == 1 or fullest_above < max(sum(map(bool, names)), 2):
+                return Header(number, names, delimiter if len(names) > 1 else _NO_DELIMITER, f"{delimiter} " in line)
     return None
+
+
+def _names_in(line: str, delimiter: str) -> list[str]:
+    return list(map(key_of, next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])))
 
 
 def table_records(path: Path, text_column: str | None) -> Iterator[tuple[str, object]]:
@@ -58,6 +63,11 @@ def table_records(path: Path, text_column: str | None) -> Iterator[tuple[str, ob
     for line, cells in _rows(path, header, quoted=not is_tsv or _has_valid_quotes(path, header)):
         if not "".join(cells).strip() or list(map(key_of, cells)) == header.names:  # joined files repeat it
             continue
+        parts = "\t".join(cells).split("\n") if header.delimiter == "\t" else []
+        if len(parts) > 1 and all(part.count("\t") + 1 == len(header.names) for part in parts):
+            raise DataError(
+                f"{path}, line {line}: the next lines could be rows, or a part of a quoted text. Save the table as CSV."
+            )
         if len(cells) < max(i for i, name in enumerate(header.names, 1) if name) or any(cells[len(header.names) :]):
             raise DataError(
                 f"{path}, line {line}: the row has {len(cells)} field(s), but the header has {len(header.names)}. Put "

@@ -5,7 +5,8 @@ differs is that turn. This holds also for a template that writes a turn differen
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,29 +33,43 @@ class ChatTemplate:
         end_of_turn: The token with which the template ends an answer, if it has one.
     """
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", start: list[int], ends: list[int]) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", start: list[int], ends: list[int], today: Callable[[], datetime]
+    ) -> None:
         if not tokenizer.is_fast:
             raise ValueError("Chats need a tokenizer that says where each token lies. Give the model a tokenizer.json.")
         if not tokenizer.chat_template:
             print('The model has no chat template, so it gets a plain one, with "User:" and "Assistant:".')
             tokenizer.chat_template = "{{ %r }}" % tokenizer.decode(start) + _PLAIN_TEMPLATE  # noqa: UP031
         self._tokenizer, self._end_of_text = tokenizer, ends[:1]
-        probe = Chat("--model", [{"role": "user", "content": "Hello"}, _placeholder()], [])
-        after = self._written(probe).partition(_PLACEHOLDER)[2]
-        ids, offsets = self._tokens(after)
-        special = [place for place, token in enumerate(ids) if token in tokenizer.added_tokens_decoder or token in ends]
-        last = next((place for place in special if ids[place] in ends), special[0] if special else None)
-        self.end_of_turn = None if last is None else ids[last]
-        self._closing = after if last is None else after[: offsets[last, 1]]
+        self._today, self._has_left_out = today, False
+        self._closing, self.end_of_turn = self._find_closing(ends)
+
+    def _find_closing(self, ends: list[int]) -> tuple[str, int | None]:
+        """The text that follows an answer, up to and with its end token, and that token."""
+        question: Message = {"role": "user", "content": "Hello"}
+        at_the_end, before_more = (
+            self._written(Chat("--model", [question, _placeholder(), *more], [])).partition(_PLACEHOLDER)[2]
+            for more in ([], [question])
+        )
+        ids, offsets = self._tokens(at_the_end)
+        special = [i for i, token in enumerate(ids) if token in self._tokenizer.added_tokens_decoder or token in ends]
+        if not special:
+            return at_the_end, None
+        # Some templates put one more token after the whole chat.
+        in_every_turn = [i for i in special if offsets[i, 1] <= common_length(at_the_end, before_more)] or special
+        last = next((i for i in in_every_turn if ids[i] in ends), in_every_turn[0])
+        return at_the_end[: offsets[last, 1]], ids[last]
 
     def encode(self, chat: Chat) -> tuple[list[int], np.ndarray]:
         """The ids, and whether each is trained."""
         if not chat.messages:
             return [], np.zeros(0, bool)
         text = self._written(chat)
+        self._check_that_it_is_whole(chat, text)
         ids, offsets = self._tokens(text)
         turns = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        marks = re.search(r"\{%-?\s*generation\s*-?%\}", self._tokenizer.get_chat_template(tools=chat.tools))
+        marks = re.search(r"\{%-?\s*generation\s*-?%\}", self._source(chat))
         spans, unmarked = [], chat.trained
         if marks and chat.trained == turns:  # an empty turn leaves no mark, but it too has an end
             spans = self._marked_spans(chat, offsets)
@@ -72,9 +87,29 @@ class ChatTemplate:
     def encode_question(self, text: str) -> list[int]:
         return self._tokens(self._written(Chat("--prompt", [{"role": "user", "content": text}], []), asks=True))[0]
 
+    def _check_that_it_is_whole(self, chat: Chat, text: str) -> None:
+        if any("tool_calls" in message for message in chat.messages):
+            without = [message | {"tool_calls": None} for message in chat.messages]
+            if self._written(chat._replace(messages=without)) == text:
+                raise ValueError(
+                    f"{chat.where}: the model's chat template does not write tool calls, so they would train as empty "
+                    "answers. Put each call in its message's content, or use a model that calls tools."
+                )
+        for message in chat.messages:
+            if not self._has_left_out and message["role"] != "tool" and str(message["content"]).strip() not in text:
+                self._has_left_out = True
+                print(
+                    f"{chat.where}: the template changes or leaves out a message of the role {message['role']}, and "
+                    "may do so again. --preview shows what is trained."
+                )
+
     def _marked_spans(self, chat: Chat, offsets: np.ndarray) -> list[Span]:
         encoded = self._tokenizer.apply_chat_template(
-            chat.messages, tools=chat.tools, return_assistant_tokens_mask=True, tokenizer_kwargs={"verbose": False}
+            chat.messages,
+            tools=chat.tools,
+            return_assistant_tokens_mask=True,
+            tokenizer_kwargs={"verbose": False},
+            chat_template=self._source(chat),
         )
         edges = np.flatnonzero(np.diff(encoded["assistant_masks"], prepend=0, append=0)).reshape(-1, 2)
         return [(offsets[first, 0], offsets[after - 1, 1]) for first, after in edges]
@@ -93,10 +128,19 @@ class ChatTemplate:
             start = min(start, len(prompt)) if text.startswith(prompt) else start
         return start, end
 
+    def _source(self, chat: Chat) -> str:
+        """With any date written out, since `transformers` would read the clock."""
+        source = self._tokenizer.get_chat_template(tools=chat.tools)
+        return re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(self._today().strftime(call[2])), source)
+
     def _written(self, chat: Chat, asks: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                chat.messages, tools=chat.tools, add_generation_prompt=asks, tokenize=False
+                chat.messages,
+                tools=chat.tools,
+                add_generation_prompt=asks,
+                tokenize=False,
+                chat_template=self._source(chat),
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ValueError(

@@ -13,14 +13,15 @@ _MARKS = "«", "»"
 
 
 def preview(corpus: Corpus, encoder: Encoder, count: int, length: int) -> dict[str, object]:
-    shown = list(encoder.encode(islice(corpus.in_the_files_order(), count)))
+    shown = list(encoder.encode(islice(corpus.whole(), count)))
     if not shown:
         raise ValueError("--data has no texts. Give a file that has some.")
     print(f"Trained tokens are between {' and '.join(_MARKS)}.")
     for number, (example, ids, trained) in enumerate(shown, 1):
         is_long = len(ids) > length + 1 and not isinstance(example, Passage)
         print(
-            f"\n--- {number}: {len(ids):,} tokens, {trained.sum():,} trained" + f", over --seq-len {length}" * is_long
+            f"\n--- {number}: {len(ids):,} tokens, {trained.sum():,} trained"
+            + f", cut or split at --seq-len {length}" * is_long
         )
         text, done, end = "", "", 0
         for is_trained, run in groupby(trained):

@@ -1,7 +1,8 @@
 """Turns examples into tokens, each with one start and one end, and says which tokens are trained."""
 
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from functools import cache, cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -33,7 +34,8 @@ class Encoder:
         has_seen_chats: Whether any example so far was one.
     """
 
-    def __init__(self, folder: Path, config: "PreTrainedConfig") -> None:
+    def __init__(self, folder: Path, config: "PreTrainedConfig", today: Callable[[], datetime] = datetime.now) -> None:
+        self._today = cache(today)
         self.tokenizer, self.generation = read_tokenizer(folder), read_generation_config(folder, config)
         self._folder, self._config = folder, config.get_text_config()
         self._start, appended = _added_around_a_text(self.tokenizer)
@@ -44,23 +46,22 @@ class Encoder:
     def _find_ends(self, appended: list[int]) -> list[int]:
         """A configuration's end token is often missing, or a default that has nothing to do with the tokenizer."""
         tokenizer = self.tokenizer
-        stated, for_generating = (
-            _ids_in(getattr(each, "eos_token_id", None)) for each in (self._config, self.generation)
-        )
-        stated, for_generating = (
-            [each for each in ids if 0 <= each < len(tokenizer)] for ids in (stated, for_generating)
-        )
         own = _ids_in(tokenizer.eos_token_id) or appended[-1:] or _ids_in(tokenizer.get_vocab().get("</s>"))
-        others = {*self._start, tokenizer.bos_token_id, tokenizer.unk_token_id}
+        no_ends = {*self._start, tokenizer.bos_token_id, tokenizer.unk_token_id}
 
-        def plausible(ids: list[int]) -> list[int]:
-            return [each for each in ids if each not in others and (not own or each in tokenizer.added_tokens_decoder)]
+        def stated_in(settings: object) -> list[int]:
+            return [each for each in _ids_in(getattr(settings, "eos_token_id", None)) if 0 <= each < len(tokenizer)]
 
-        return list(dict.fromkeys([*plausible(stated), *own, *plausible(for_generating)] or stated))
+        def plausible_in(settings: object) -> list[int]:
+            ids = [each for each in stated_in(settings) if each not in no_ends]
+            return [each for each in ids if each in tokenizer.added_tokens_decoder] if own else ids
+
+        found = [*plausible_in(self._config), *own, *plausible_in(self.generation)]
+        return list(dict.fromkeys(found or stated_in(self._config)))
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        template = ChatTemplate(self.tokenizer, self._start, self.ends)
+        template = ChatTemplate(self.tokenizer, self._start, self.ends, self._today)
         if template.end_of_turn is not None and template.end_of_turn not in self.ends and self.ends:
             self.ends.append(template.end_of_turn)
         return template

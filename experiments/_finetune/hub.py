@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -143,9 +144,22 @@ def read_tokenizer(folder: Path, as_saved: bool = False) -> "PreTrainedTokenizer
         raise ValueError(f"{folder} has no {TOKENIZER}. Write one there with the tokenizer's save_pretrained.")
     # With no settings, transformers would guess the class from the model's.
     is_plain = (folder / TOKENIZER).exists() and (as_saved or not (folder / TOKENIZER_CONFIG).exists())
-    with reading(f"the tokenizer in {folder}"):
-        kind = PreTrainedTokenizerFast if is_plain else AutoTokenizer
-        tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
+    classes = [PreTrainedTokenizerFast] if is_plain else [AutoTokenizer, PreTrainedTokenizerFast]
+    ways = [partial(kind.from_pretrained, folder, trust_remote_code=False) for kind in classes]
+    ways.append(partial(PreTrainedTokenizerFast, tokenizer_file=str(folder / TOKENIZER)))
+    faults = []
+    for read in ways if (folder / TOKENIZER).exists() else ways[:1]:
+        try:
+            with reading(f"the tokenizer in {folder}"):
+                (tokenizer := read())("a")  # the first LLaMAs' settings fail only when they are used
+                tokenizer.eos_token_id  # noqa: B018
+            break
+        except ValueError as error:
+            faults.append(error)
+    else:
+        raise faults[0]
+    if faults and not as_saved:
+        print(f"{TOKENIZER} is taken as it is, since transformers cannot follow all of {TOKENIZER_CONFIG}.")
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) and not has_any(folder, VOCABULARIES):
         raise ValueError(f"{folder} has no {TOKENIZER}. Write one there with the tokenizer's save_pretrained.")
     return tokenizer

@@ -3,7 +3,9 @@
 import argparse
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 
 import jax
@@ -87,3 +89,27 @@ class SameRun(ipujax.callbacks.Callback):
         for options, mark in self._marks.items():
             if state.get(options) != mark:
                 raise ValueError(f"{self._directory} holds a run with another {options}. Use that, or another folder.")
+
+
+def first_day(directory: Path | None) -> datetime:
+    """Some chat templates write the date. A run with checkpoints keeps its first, so that its rows stay the same."""
+    if directory is None:
+        return datetime.now()
+    if not (file := directory / "first-day.txt").exists():
+        directory.mkdir(parents=True, exist_ok=True)
+        file.write_text(datetime.now().isoformat(), encoding="utf-8")
+    return datetime.fromisoformat(file.read_text(encoding="utf-8"))
+
+
+@contextmanager
+def advising_on_options(directory: Path | None) -> Iterator[None]:
+    """The library's way out of a checkpoint that does not fit is an argument that this program does not have."""
+    try:
+        yield
+    except ValueError as error:
+        if "weights_only" not in str(error):
+            raise
+        raise ValueError(
+            f"{directory} holds a run with other options. To resume it, keep its --warmup, --decay, --weight-decay, "
+            "--lora, --rows, --micro-batches and --seed, and its choice of --epochs or --updates. Or use a new folder."
+        ) from error

@@ -57,7 +57,7 @@ FILES += [pytest.param(name, marks=thorough) for name in ("a.json", "a.json.gz",
 @pytest.mark.parametrize("name", FILES)
 def test_every_format_gives_the_same_records(name, tmp_path):
     def examples(*records, **options):
-        found = Corpus(write_as(tmp_path / name, list(records)), **options)
+        found = Corpus(write_as(tmp_path / name, list(records)), **options).whole()
         return [(each.messages, each.trained) if isinstance(each, Chat) else each for each in found]
 
     texts = [Completion("", text) for text in TEXTS]
@@ -67,6 +67,11 @@ def test_every_format_gives_the_same_records(name, tmp_path):
     assert examples({"prompt": "a", "completion": " b"}) == [Completion("a", " b")]
     assert examples({"prompt": "a", "messages": chat(*TEXTS)}) == [(chat(*TEXTS), [1])]
     assert examples({"instruction": "a", "input": "b", "output": "c"}) == [(chat("a\n\nb", "c"), [1])]
+    assert examples({"dialog": chat("a", "b")}, text_column="dialog") == [(chat("a", "b"), [1])]
+    calls = [
+        {"role": "assistant", "content": "", "tool_calls": [{"function": {"arguments": {key: 1}}}]} for key in "ab"
+    ]
+    assert examples({"messages": calls}) == [(calls, [0, 1])]
     shared = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
     assert examples({"conversations": shared}) == [(chat("a", "b"), [1])]
 
@@ -80,6 +85,12 @@ SYSTEM = {"role": "system", "content": "s"}
         ({"prompt": chat("a", "b", "c"), "completion": chat("c", "d")[1:]}, chat("a", "b", "c", "d"), [3]),
         ({"instruction": "a", "input": None, "output": "b", "text": "### a ### b"}, chat("a", "b"), [1]),
         ({"instruction": "c", "output": "d", "system": "s", "history": [["a", "b"]]}, [SYSTEM, *chat(*"abcd")], [2, 4]),
+        ({"instruction": "a", "context": "b", "response": "c"}, chat("a\n\nb", "c"), [1]),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a": 1}'}}]}]},
+            [{"role": "assistant", "content": "", "tool_calls": [{"function": {"arguments": {"a": 1}}}]}],
+            [0],
+        ),
         ({"text": None, "messages": chat([{"type": "text", "text": "a"}], "b")}, chat("a", "b"), [1]),
         ({"messages": (muted := [{"role": "assistant", "content": "a", "weight": 0}])}, muted, []),
     ],
@@ -134,6 +145,8 @@ def test_json_that_has_no_record_on_each_line(read):
         ('[\n{"text": "a"},\n{"txt": "b"}\n]', "line 3, where record 2 ends: .*'txt'"),
         ('[\n{"text": "a"}\n{"text": "b"}\n]', "line 3: this is not valid JSON"),
         ('[\n{"text": "a"},\n{"te', "line 3: this is not valid JSON"),
+        ('[{"text": "a"}]\n{"text": "b"}', "line 2: this is not valid JSON"),
+        ('[{"role": "user", "content": "a"}]', "It is a single message"),
         ('{"data": [{"text": "a"}]}', "save them as a list"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -167,6 +180,8 @@ def test_a_table_may_have_long_texts_and_tsv_no_quoting(read):
     ("content", "message"),
     [
         ("question,answer\na,b\ntext,c\n", "line 1: no header.*question,answer.*--text-column"),
+        ("question,answer\na,b\n,text\nc,d\n", "line 1: no header"),
+        ('id\ttext\n1\t"Hello\n2\tsix ft 2"\n', "line 2: the next lines could be rows"),
         ("id,text\n1,a\n2,b,c\n", r"line 3: the row has 3 field\(s\)"),
         ("text,id\na\nb,1\n", r"line 2: the row has 1 field\(s\)"),
         ('text\na\n"b\nc\n', "line 3: a quote"),
@@ -221,11 +236,16 @@ def test_archives_are_to_be_unpacked(tmp_path):
 
 def test_a_folder_is_read_by_name_at_any_depth(tmp_path, capsys):
     (tmp_path / "b").mkdir()
-    for name in ("c.txt", "a.md", "b/z.txt", "README.md", "._c.txt", "cover.jpg"):
+    for name in ("c.txt", "a.md", "b/z.txt", "README_en.md", "._c.txt", "cover.jpg"):
         (tmp_path / name).write_text(name)
     write_records(tmp_path / "d.jsonl", [{"text": "d"}])
     assert list(Corpus(tmp_path)) == [*map(Passage, ["a.md", "b/z.txt", "c.txt"]), Completion("", "d")]
     assert "Passed over 2 file(s)" in capsys.readouterr().out
+    with pytest.raises(ValueError, match=r"c\.txt is in the folder of --data"):
+        open_corpora(Namespace(texts=None, text_column=None), tmp_path, tmp_path / "c.txt")
+    for name in ("night-train.txt", "acid-test.txt"):
+        (tmp_path / name).write_text(name)
+    assert len(Corpus(tmp_path).files) == 6
     for name in ("train-00.txt", "test-00.txt"):
         (tmp_path / name).write_text(name)
     with pytest.raises(ValueError, match=r"test-00\.txt as well as .*train-00\.txt"):
@@ -245,7 +265,7 @@ def test_labelled_reviews_are_those_that_imdb_trains_on(tmp_path):
     (path := tmp_path / "a.csv").write_text("text,label\n" + "".join(f"film {n},{n % 2}\n" for n in range(10)))
     assert list(Corpus(path)) == list(map(Passage, ipujax.data.imdb_reviews(path)[0].texts))
     whole = [Completion("", f"film {n}") for n in range(10)]
-    assert list(Corpus(path, text_column="text")) == list(Corpus(path).in_the_files_order()) == whole
+    assert list(Corpus(path, text_column="text")) == list(Corpus(path).whole()) == whole
 
 
 def test_an_option_that_would_do_nothing_is_refused(tmp_path):

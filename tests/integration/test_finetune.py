@@ -270,6 +270,8 @@ def test_a_run_on_chats_resumes_exactly(kind, chats, tmp_path):
     assert parts[0]["losses"] + parts[1]["losses"] == whole["losses"]
     with pytest.raises(ValueError, match="holds a run with another --lora-alpha"):
         main(*common, "--epochs", 4, "--checkpoint-dir", tmp_path / "run", "--lora-alpha", 4)
+    with pytest.raises(ValueError, match="holds a run with other options"):
+        main(*common, "--epochs", 4, "--checkpoint-dir", tmp_path / "run", "--warmup", 2)
 
 
 @slow

@@ -11,6 +11,7 @@ from experiments._data.records import Chat, Completion
 from experiments._finetune.encoder import Encoded, Encoder
 from experiments._finetune.hub import read_config
 from experiments._finetune.rows import Collected, Passes, Records, RunningText
+from experiments._finetune.training import first_day
 
 thorough = pytest.mark.thorough  # they need the finetune extra
 
@@ -95,10 +96,11 @@ ENDLESS = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}{{ 'a
     [
         (THINKS_LAST, "Ua<|end|>\nA«b<|end|>»\nUc<|end|>\nA«<t>e</t>d<|end|>»\n"),
         (IN_BRACKETS, "<s>[a]« b </s>»[c]« d </s>»"),
+        (template() + "</s>", "Ua<|end|>\nA«b<|end|>»\nUc<|end|>\nA«d<|end|>»\n</s>"),
         (ENDLESS, "user:a;assistant:«b;»user:c;assistant:«d;</s>»"),
         (None, "<s>User: a\nAssistant:« b</s>»\nUser: c\nAssistant:« d</s>»\n"),
     ],
-    ids=["reasoning in the last turn", "no header", "no end token", "no template"],
+    ids=["reasoning in the last turn", "no header", "two ends", "no end token", "no template"],
 )
 def test_templates_of_other_shapes(own, expected, model, previewed):
     messages = chat(*"abcd")
@@ -114,6 +116,39 @@ def test_a_tool_call_is_trained_and_its_result_is_not(model, previewed):
     record = {"messages": [*chat("a"), call, {"role": "tool", "content": "r"}], "tools": [{"name": "f"}]}
     (shown,) = map(marked, previewed(model(chat_template=own), record))
     assert shown == "f<|start|>user\na<|end|>\n<|start|>assistant\n«g<|end|>»\n<|start|>tool\nr<|end|>\n"
+    with pytest.raises(ValueError, match="line 1: the model's chat template does not write tool calls"):
+        previewed(model(chat_template=template()), record)
+
+
+@thorough
+def test_a_message_that_the_template_changes_is_named(model, previewed, capsys):
+    previewed(
+        model(chat_template=template("{{ m.content[:1] }}<|end|>")), *({"messages": chat("a", "b" * n)} for n in (1, 2))
+    )
+    assert "line 2: the template changes or leaves out a message of the role assistant" in capsys.readouterr().out
+
+
+@thorough
+def test_a_run_with_checkpoints_keeps_the_date_that_its_template_first_wrote(model, tmp_path):
+    folder = model(chat_template="{{ strftime_now('%Y') }}" + template())
+    run = tmp_path / "run"
+    assert first_day(run) == first_day(run)
+    (run / "first-day.txt").write_text("1999-12-31")
+    ids = Encoder(folder, read_config(folder), lambda: first_day(run)).encode_prompt("a", as_question=True)
+    assert "".join(CHARACTERS[i] for i in ids).startswith("1999<|start|>user")
+
+
+@thorough
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "LLaMATokenizer", "bos_token": "", "eos_token": "", "unk_token": ""},
+        {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}},
+    ],
+)
+def test_a_tokenizer_with_settings_that_cannot_be_followed_is_taken_as_it_is(settings, model, previewed):
+    ((folder := model()) / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert list(map(marked, previewed(folder, {"text": "ab"}))) == ["<s>«ab</s>»"]
 
 
 @thorough

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from array import array
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -46,8 +47,8 @@ class History(Picture, Mapping[str, list[Any]]):
         self._first_update = first_update
         self._epoch_ends: list[int] = []
         self._unit = _unit  # the metric that the throughput counts, in place of rows
-        self._seconds: list[float] = []  # for an update of each device call
-        self._speeds: dict[int, float] = {}  # by each call's last update
+        # For each device call: its last update, the time of one update, and the throughput.
+        self._call_ends, self._seconds, self._speeds = array("d"), array("d"), array("d")
 
     @property
     def seconds_per_update(self) -> float | None:
@@ -60,7 +61,8 @@ class History(Picture, Mapping[str, list[Any]]):
 
     def _add_call(self, updates: int, amount: float, seconds: float) -> None:
         self._seconds.append(seconds / updates)
-        self._speeds[self._first_update + len(self.per_update["loss"])] = amount / seconds
+        self._call_ends.append(self._first_update + len(self.per_update["loss"]))
+        self._speeds.append(amount / seconds)
 
     def _add_epoch(self, epoch: int, update: int, logs: Mapping[str, float | np.ndarray]) -> None:
         self.epochs.append(epoch)
@@ -121,7 +123,7 @@ class History(Picture, Mapping[str, list[Any]]):
                     axis.plot(self._epoch_ends, self[key], "o-", ms=4, label=label)
             axis.set_ylabel(name, parse_math=False)
             axis.legend(frameon=False)
-        of_speed.plot(list(self._speeds), list(self._speeds.values()), ".-", ms=2, alpha=0.5, lw=1)
+        of_speed.plot(self._call_ends, self._speeds, ".-", ms=2, alpha=0.5, lw=1)
         of_speed.set_ylim(bottom=0)
         of_speed.set_ylabel(f"{self._unit or 'rows'}/s", parse_math=False)
         of_speed.set_xlabel("update")
