@@ -1,6 +1,7 @@
 """The work through ipujax's public interface."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, SupportsFloat, TypeVar
 
 import jax
@@ -15,7 +16,7 @@ from experiments import fashion_cnn as fashion_program
 from experiments import imdb as imdb_program
 from experiments import lstm_split as lstm_program
 from experiments._finetune.llama import Llama
-from experiments._finetune.llama_config import as_own_llama
+from experiments._finetune.llama_config import LlamaConfig, rotary_frequencies
 
 AnyModel = TypeVar("AnyModel")
 
@@ -90,9 +91,20 @@ def transformer(work: Work, **layout: Any) -> Step:
 
 
 def finetune(work: Work, **layout: object) -> Step:
-    from transformers import LlamaConfig
-
-    config = as_own_llama(LlamaConfig.from_dict(dict(work.config)))
-    assert config is not None
+    given = SimpleNamespace(**work.config)  # importing transformers to read it would count as our time and memory
+    head_dim = given.hidden_size // given.num_attention_heads
+    config = LlamaConfig(
+        vocabulary=given.vocab_size,
+        width=given.hidden_size,
+        mlp_width=given.intermediate_size,
+        layers=given.num_hidden_layers,
+        heads=given.num_attention_heads,
+        key_value_heads=given.num_key_value_heads,
+        head_dim=head_dim,
+        positions=2048,
+        rotary_frequencies=rotary_frequencies(head_dim, given.rope_theta),
+        norm_epsilon=given.rms_norm_eps,
+        tied=given.tie_word_embeddings,
+    )
     model = nnx.eval_shape(lambda: Llama(config, rngs=nnx.Rngs(0)))
     return Training(model, _next_token_loss, work, layout)

@@ -1,6 +1,7 @@
 """The tokens that fine-tuning trains on, and their rows. None of this needs PyTorch or any weights."""
 
 import json
+import tracemalloc
 from itertools import groupby, islice
 
 import numpy as np
@@ -204,6 +205,15 @@ def test_a_long_text_is_split_and_a_long_chat_is_cut():
     assert inputs.tolist() == [[0, 1, 2, 3], [4, 5, 100, 101], [200, 201, 202, 203], [-1] * 4]
     assert np.maximum(labels, -1).tolist() == [[1, 2, 3, 4], [5, 6, -1, 102], [-1, -1, 203, 204], [-1] * 4]
     assert (positions[:2].tolist(), others) == ([[0, 1, 2, 3], [0, 1, 0, 1]], [])
+
+
+def test_rows_take_little_more_memory_than_their_ids_even_if_they_are_padded():
+    tracemalloc.start()
+    try:
+        rows = Records(collected(*[(200, 0)] * 2000), 4096, 8, packs=False)
+        assert tracemalloc.get_traced_memory()[1] < 1.25 * 4 * 200 * len(rows)
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("packs", [True, False])

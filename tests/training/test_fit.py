@@ -218,6 +218,8 @@ def test_the_rate_the_norm_and_the_throughput_are_shown(capsys, monkeypatch):
         "grad_norm": [1, 2, 3],
         "tokens/s": [100] * 3,
     }
+    trainer.fit([column(1, 1)] * 2, epochs=100, max_updates=trainer.updates + 3)
+    assert "0:00:03 left" in capsys.readouterr().out
     in_rows = trainer.fit([column(1, 1)]).figure().axes[-1]
     assert (in_rows.get_ylabel(), list(in_rows.lines[0].get_ydata())) == ("rows/s", [2])
     with pytest.raises(ValueError, match=r"throughput='words' needs loss_fn to report.*\['tokens'\]"):

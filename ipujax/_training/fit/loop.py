@@ -105,7 +105,9 @@ class Fit:
         self._hooks = Hooks(self.trainer, store, options.callbacks, self._call.first_epoch, directory)
         self._updates = self._saved_at = store.updates  # counted here too, as reading the store's waits for the devices
         self._history = History(self._updates, options.throughput)
-        self._reporter = Reporter(self._history, self._call.last_epoch, self._length, options.progress and is_first())
+        self._reporter = Reporter(
+            self._history, self._call.last_epoch, self._length, self._updates_left, options.progress and is_first()
+        )
         return standing, resumed
 
     def _train_to_the_end(self) -> bool:

@@ -22,7 +22,15 @@ _SECONDS_BETWEEN_DRAWINGS = 0.2
 class Reporter:
     """Shows how far one call of `fit` has come, its figures and its speed."""
 
-    def __init__(self, history: History, last_epoch: int, updates_per_epoch: int | None, shown: bool) -> None:
+    def __init__(
+        self,
+        history: History,
+        last_epoch: int,
+        updates_per_epoch: int | None,
+        allowed: Callable[[], float],
+        shown: bool,
+    ) -> None:
+        self._allowed = allowed  # the updates that max_updates still leaves
         self._history, self._last_epoch, self._length, self._shown = history, last_epoch, updates_per_epoch, shown
         self._console = Console()
         self._live = self._console.is_jupyter or (self._console.is_terminal and not self._console.is_dumb_terminal)
@@ -93,6 +101,9 @@ class Reporter:
             speed = self._rate * self._amount / self._updates
             parts.append(f"{speed:{',.0f' if speed >= 100 else '.3g'}} {unit or 'rows'}/s")
             parts.append(f"{self._rate:.3g} updates/s")
-            if self._length and (left := self._length * (self._last_epoch - epoch + 1) - done) > 0:
+            if (
+                self._length
+                and (left := min(self._length * (self._last_epoch - epoch + 1) - done, self._allowed())) > 0
+            ):
                 parts.append(f"{timedelta(seconds=round(left / self._rate))} left")
         return head, "  ".join(parts)
