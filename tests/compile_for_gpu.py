@@ -24,6 +24,7 @@ from benchmarks.large_plan import LLAMA_2_7B, loss_fn
 from experiments._common import run
 from experiments._finetune.llama import Llama
 from ipujax import Layout, Precision, Trainer
+from ipujax._planning import search
 from ipujax._planning.gpus import GPUS
 
 assert not [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))], "Use unshare -rn"
@@ -150,11 +151,13 @@ def test_autoplan_keeps_within_the_devices_memory():
     assert memory.device_bytes <= memory.budget < 80 * GIB
 
 
-def test_autoplan_fits_a_llama_of_seven_billion_weights_into_24_gb():
+def test_autoplan_fits_a_llama_of_seven_billion_weights_into_24_gb(monkeypatch):
+    measured, measure = [], search.measure_memory  # planning the result would compile it all over again
+    monkeypatch.setattr(search, "measure_memory", lambda *args: measured.append(measure(*args)) or measured[-1])
     model = nnx.eval_shape(lambda: Llama(LLAMA_2_7B, rngs=nnx.Rngs(0)))
     trainer = Trainer(model, loss_fn, optax.adam(1e-4), micro_batches=8, layout=Layout(devices=H100[:1]))
-    layout = trainer.autoplan(batch := jax.ShapeDtypeStruct((8, 2049), np.int32), budget="24GB")
-    memory = trainer.with_layout(layout).plan(batch).memory
+    trainer.autoplan(jax.ShapeDtypeStruct((8, 2049), np.int32), budget="24GB")
+    print(memory := measured[-1])
     assert memory.device_bytes <= 24e9
     assert memory.offloaded > 16 * 6.7e9
 
