@@ -46,6 +46,7 @@ def most_positions(config: "PreTrainedConfig") -> int:
 
 
 def row_length(args: argparse.Namespace, config: "PreTrainedConfig") -> int:
-    if (length := args.seq_len or min(SEQ_LEN, most_positions(config))) > (most := most_positions(config)):
+    most = most_positions(config)
+    if (length := args.seq_len or min(SEQ_LEN, most)) > most:
         raise ValueError(f"--seq-len {length} is more than the model's {most} positions. Lower it.")
     return length
