@@ -1,9 +1,7 @@
 """What the compiler makes and an executor runs: the code of every phase, which is one pass through one stage."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -20,7 +18,6 @@ from ipujax._compiler.tracing.equations import (
     bytes_of,
     needed_for,
     shape_of,
-    variables,
 )
 from ipujax.schedules._tasks import Kind, Link, Phase
 
@@ -64,22 +61,6 @@ class PhaseCode:
         """The ids of the equations that only prepare derivatives for a later phase."""
         sent = replace(self, stores={link: atoms for link, atoms in self.stores.items() if not link.is_stash})
         return set(map(id, self.equations)) - set(map(id, needed_for(self.equations, sent.outputs, effects=True)))
-
-    @cached_property
-    def sparse_gradients(self) -> dict[int, JaxprEqn]:
-        """The gradients that are some rows added to zeros, as an embedding's is, with the equation that adds them."""
-        zeros = constant_zeros(self.equations)
-        scatters = (e for e in self.equations if e.primitive is primitives.scatter_add_p)
-        makers = {equation.outvars[0]: equation for equation in scatters if is_zero(equation.invars[0], zeros)}
-        return {i: makers[atom] for i, atom in self.gradients.items() if isinstance(atom, Var) and atom in makers}
-
-    @cached_property
-    def product_gradients(self) -> dict[int, JaxprEqn]:
-        """The gradients that come straight from a matmul and serve nothing else, with its equation."""
-        uses = Counter(variables([*(atom for e in self.equations for atom in e.invars), *self.outputs]))
-        makers = {e.outvars[0]: e for e in self.equations if e.primitive is primitives.dot_general_p}
-        alone = {i: atom for i, atom in self.gradients.items() if isinstance(atom, Var) and uses[atom] == 1}
-        return {i: makers[var] for i, var in alone.items() if var in makers}
 
     @property
     def convolves(self) -> bool:

@@ -94,7 +94,7 @@ class _Replay(Workspace):
 
     def tally(self, phase: Phase, values: Values, added: Collection[int] = ()) -> None:
         code, changed = self.batching.program.phases[phase], self.batching.changed_by([phase])
-        made = variables([*code.tallied, *(atom for own in code.sparse_gradients.values() for atom in own.invars)])
+        made = variables(code.tallied)
 
         def add_up(tallies: Arrays, arrays: Arrays) -> Arrays:
             plain = Workspace(self.batching, dict(zip(changed, tallies, strict=True)), {}, self.micro_batch, {})

@@ -7,11 +7,14 @@ from typing import cast
 import chex
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
 
+from ipujax._compiler.phases.in_place import InPlace, Total
 from ipujax._compiler.phases.streaming import streaming
+from ipujax._compiler.phases.terms import find_terms
 from ipujax._compiler.program import PhaseCode
 from ipujax._compiler.traced import Role
-from ipujax._compiler.tracing.equations import Rule, Values, bind, read, run, shape_of
+from ipujax._compiler.tracing.equations import Rule, Values, read, run
 from ipujax._runtime.micro_batches import MicroBatching, Resident, Residents
 from ipujax.schedules._tasks import Link, Phase, label_of
 
@@ -23,14 +26,17 @@ class Workspace:
     """Fetches each phase's inputs, computes it, and adds what it makes to the tallies.
 
     As it stands, every array is an entry of a dictionary. An executor that keeps some in another way overrides
-    `resident`, `rows` and `merge`, and one that computes in another way overrides `compute`.
+    `resident`, `rows` and `merge`, and one that computes in another way overrides `compute` or `compute_one`.
 
     Attributes:
         residents: It replaces the tallies among them.
         batch: What `rows` takes the micro-batch's rows from.
         micro_batch: Its number among the replica's.
         links: The stashes and messages that it is given, and those that it makes.
+        may_use_kernels: Whether it runs on a CPU, and is not split over a stage mesh.
     """
+
+    may_use_kernels = False
 
     def __init__(
         self,
@@ -56,8 +62,36 @@ class Workspace:
 
     def compute(self, phase: Phase, values: Values, apply: Rule) -> Collection[int]:
         """Runs the equations. It returns the positions of any gradients that it has added on the way."""
-        run(self.batching.program.phases[phase].equations, values, apply)
-        return ()
+        code = self.batching.program.phases[phase]
+        equations, terms = find_terms(code.equations, code.outputs, code.gradients)
+        in_place, added = InPlace(equations, apply, self.may_use_kernels, {}), set[int]()
+        totals = {total.position: total for total in self.batching.totals_of(phase)}
+        for equation in equations:
+            own = {var: totals[terms[var]] for var in equation.outvars if var in terms}
+            self.compute_one(code, equation, values, in_place, own, added)
+        return added
+
+    def compute_one(
+        self,
+        code: PhaseCode,
+        equation: JaxprEqn,
+        values: Values,
+        in_place: InPlace,
+        terms: dict[Var, Resident],
+        added: set[int],
+    ) -> None:
+        """Those of its results that are `terms` go to their totals, whose positions then join those `added`."""
+        if terms and in_place.saves_a_copy(equation):
+            totals = {own: Total.of(self.resident(own), self.adder(code, own, values, added)) for own in terms.values()}
+            run([equation], values, in_place.rule({var: totals[own] for var, own in terms.items()}))
+            for own, total in totals.items():
+                self.merge(own, total.layer.read(), lambda _, new: new)
+                added.add(own.position)
+        else:
+            run([equation], values, in_place.rule({}))
+            for var, own in terms.items():
+                self.merge(own, jnp.asarray(values[var]), self.adder(code, own, values, added))
+                added.add(own.position)
 
     def run(self, phases: Iterable[Phase], on_device: Callable[[Rule], Rule]) -> None:
         """`on_device` adapts the rule that computes each equation, as `running_on` does."""
@@ -90,7 +124,8 @@ class Workspace:
         code, totals = batching.program.phases[phase], batching.totals_of(phase)
         for total in totals:
             if total.position not in added:
-                self.add_gradient(code, total, values)
+                [gradient] = read(values, [code.gradients[total.position]])
+                self.merge(total, jnp.asarray(gradient), self.adder(code, total, values))
         for seen in dict.fromkeys(batching.seen_by[total] for total in totals):
             residents[seen] += _weight_of(code, values)
         for position, new in zip(code.writes, read(values, code.writes.values()), strict=True):
@@ -100,21 +135,11 @@ class Workspace:
             # The index is clamped, so a steady result has the one entry.
             residents[key] = jax.lax.dynamic_update_index_in_dim(residents[key], jnp.asarray(new), self.micro_batch, 0)
 
-    def adder(self, code: PhaseCode, total: Resident, values: Values) -> Merge:
-        """How this micro-batch's gradient joins that total. It is linear in both."""
+    def adder(self, code: PhaseCode, total: Resident, values: Values, added: Collection[int] = ()) -> Merge:
+        """How this micro-batch's gradient joins that total, or a further term if some are `added`. It is linear."""
         seen = self.batching.seen_by[total]
-        return partial(self.batching.add, seen, seen=self.residents[seen], weight=_weight_of(code, values))
-
-    def add_gradient(self, code: PhaseCode, total: Resident, values: Values) -> None:
-        gradient, add = code.gradients[total.position], self.adder(code, total, values)
-        scatter = code.sparse_gradients.get(total.position)
-        if scatter and shape_of(gradient).dtype == self.batching.shape_of(total).dtype:
-            # The rows go straight into the total, which saves an array of the whole table's size.
-            zeros, indices, rows = map(jnp.asarray, read(values, scatter.invars))
-            [new] = bind(scatter, [add(self.resident(total), zeros), indices, add(jnp.zeros_like(rows), rows)])
-            self.merge(total, new, lambda _, new: new)
-        else:
-            self.merge(total, jnp.asarray(read(values, [gradient])[0]), add)
+        add = partial(self.batching.add, seen, seen=self.residents[seen], weight=_weight_of(code, values))
+        return (lambda old, term: old + add(jnp.zeros_like(old), term)) if total.position in added else add
 
 
 def at_index(stacked: jax.Array, index: jax.Array | int) -> jax.Array:

@@ -16,19 +16,21 @@ struct ConvolutionSizes {
   Index threads, images, channels, features;
   Axis down, across;
 
-  Index image_floats() const { return images * down.input * across.input * channels; }
   Index taps() const { return down.window * across.window * channels; }
+
+  // What a kernel may take for its threads together: as much as the images, or 4 MiB.
+  Index spare_floats() const { return std::max<Index>(images * down.input * across.input * channels, 1 << 20); }
+  Index members_with(Index floats_each) const { return std::clamp<Index>(spare_floats() / floats_each, 1, threads); }
 };
 
 // Cuts the output into blocks that stay in the cache: some rows of an image, or some whole images.
 struct Blocks {
-  static constexpr Index kPixels = 128, kSpareFloats = 1 << 20;
+  static constexpr Index kPixels = 128;
 
   ConvolutionSizes n;
   Index rows, images;  // the most in a block
   Index bands, count;  // the blocks in an image, and in all
-  Index pixels, padded_row, padded_image, padded_block;
-  Index members;  // so few that their padded blocks take no more room than the images, or than kSpareFloats
+  Index pixels, padded_row, padded_image, padded_block, members;
   float* padded;
   const Index *pixel_offsets, *tap_offsets;
 
@@ -41,8 +43,8 @@ struct Blocks {
         pixels(images * rows * n.across.output),
         padded_row(n.across.span(n.across.output) * n.channels),
         padded_image(n.down.span(rows) * padded_row),
-        padded_block(divide_up(images * padded_image, kLanes) * kLanes),
-        members(std::clamp<Index>(std::max(n.image_floats(), kSpareFloats) / padded_block, 1, n.threads)),
+        padded_block(round_up(images * padded_image, kLanes)),
+        members(n.members_with(padded_block)),
         padded(workspace.take(members * padded_block)) {
     pixel_offsets = workspace.table(pixels, [&](Index pixel) {
       Index x = pixel % n.across.output, y = pixel / n.across.output % rows, image = pixel / n.across.output / rows;
@@ -107,7 +109,7 @@ struct Convolution {
       for (Index which = own.begin; which < own.end; which++) {
         auto [padded, pixels] = blocks.read(a.images, which, member);
         multiply({padded, blocks.pixel_offsets, blocks.tap_offsets, n.taps()}, {0, pixels.size()}, kernel,
-                 {0, kernel.count}, {a.output + pixels.begin * n.features, n.features, Mode::kSet});
+                 {a.output + pixels.begin * n.features, n.features, Mode::kSet});
       }
     });
   }
@@ -138,14 +140,14 @@ struct KernelGradient {
         size(n.taps() * n.features),
         groups(std::clamp<Index>(std::min(kItems / panels, kSumFloats / size), 1, blocks.count)),
         slices(std::clamp<Index>(kItems / (groups * panels), 1, divide_up(n.taps(), 512))),
-        d_outputs(workspace, blocks.pixels, blocks.members * panel_width, panel_width),
+        d_outputs(workspace, blocks.pixels, panel_width, panel_width, blocks.members),
         later_sums(workspace.take((groups - 1) * size)) {}
 
   void run(const Team& team, const Arrays& a) const {
     team.at_most(blocks.members).share(groups * slices * panels, [&](Index item, Index member) {
       Index group = item / panels / slices, column = item % panels * panel_width;
       float* sum = (group ? later_sums + (group - 1) * size : a.d_kernel) + column;
-      Panels d_output = d_outputs.borrow(member, std::min(panel_width, n.features - column));
+      Panels d_output = d_outputs.matrix(member).narrowed(std::min(panel_width, n.features - column));
       Range own = Range{0, blocks.count}.part(group, groups);
       Range taps = Range{0, n.taps()}.part(item / panels % slices, slices);
       for (Index which = own.begin; which < own.end; which++) {
@@ -153,7 +155,7 @@ struct KernelGradient {
         for (Index i = 0; i < pixels.size(); i++) {
           d_output.set_row(i, a.d_output + (pixels.begin + i) * n.features + column);
         }
-        multiply({padded, blocks.tap_offsets, blocks.pixel_offsets, pixels.size()}, taps, d_output, {0, 1},
+        multiply({padded, blocks.tap_offsets, blocks.pixel_offsets, pixels.size()}, taps, d_output,
                  {sum, n.features, which == own.begin ? Mode::kSet : Mode::kAdd});
       }
     });

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, primitives
 
 from ipujax._compiler.kernels.images import channels_last
-from ipujax._compiler.kernels.library import Kernels
+from ipujax._compiler.kernels.library import Kernels, Shape
 from ipujax._compiler.tracing.equations import shape_of
 
 _MOST_PHASES = 16
+_WIDEST_VECTOR = 16
 
 
 class _Axis(NamedTuple):
@@ -26,6 +27,29 @@ class _Axis(NamedTuple):
 
     def swapped(self) -> "_Axis":
         return _Axis(self.input, self.output, self.window, self.window_dilation, self.padding, self.stride)
+
+
+class _Sizes(NamedTuple):
+    """As in convolution.h."""
+
+    images: int
+    channels: int
+    features: int
+    down: _Axis
+    across: _Axis
+
+    @property
+    def suits_winograd(self) -> bool:
+        """It needs enough tiles to pay for transforming the kernel, and they must not lie mostly past the edge."""
+        axes, widths = (self.down, self.across), (self.channels, self.features)
+        is_plain = all((axis.window, axis.stride, axis.window_dilation) == (3, 1, 1) for axis in axes)
+        tiles, pixels = prod(-(-axis.output // 4) for axis in axes), prod(axis.output for axis in axes)
+        pays = 9 * tiles <= pixels and self.images * tiles >= 2 * min(widths)
+        return is_plain and pays and all(width % _WIDEST_VECTOR == 0 for width in widths)
+
+    def call(self, kernels: Kernels, name: str, operands: list[jax.Array], result: Shape, is_exact: bool) -> jax.Array:
+        name = f"winograd_{name}" if self.suits_winograd and not is_exact else name
+        return kernels.call(name, [kernels.threads, *jax.tree.leaves(self)], operands, [result])[0]
 
 
 class _Phase(NamedTuple):
@@ -71,11 +95,13 @@ def run_convolution_kernel(kernels: Kernels, equation: JaxprEqn, operands: list[
     axes = map(_Axis, images.shape[1:3], kernel.shape[:2], outputs, strides, padding, parameters["rhs_dilation"])
     downwards, sideways = map(_phases, axes, parameters["lhs_dilation"])
     compute = _kernel_gradient if _is_kernel_gradient(equation) else _convolution
+    asked = parameters["precision"]
+    is_exact = jax.lax.Precision.HIGHEST in (asked if isinstance(asked, tuple) else [asked])
 
     def part(down: _Phase, across: _Phase) -> jax.Array:
         if not down.axis.window or not across.axis.window:
             return jnp.zeros((len(images), down.axis.output, across.axis.output, kernel.shape[-1]), jnp.float32)
-        return compute(kernels, images, kernel[down.taps, across.taps], down.axis, across.axis)
+        return compute(kernels, images, kernel[down.taps, across.taps], down.axis, across.axis, is_exact)
 
     rows = [_interleaved([part(down, across) for across in sideways], axis=2) for down in downwards]
     return _interleaved(rows, axis=1)[:, :height, :width].astype(result.dtype).transpose(back)
@@ -104,19 +130,23 @@ def _interleaved(parts: list[jax.Array], axis: int) -> jax.Array:
     return parts[0] if len(parts) == 1 else jax.lax.collapse(jnp.stack(parts, axis + 1), axis, axis + 2)
 
 
-def _convolution(kernels: Kernels, images: jax.Array, kernel: jax.Array, down: _Axis, across: _Axis) -> jax.Array:
+def _convolution(
+    kernels: Kernels, images: jax.Array, kernel: jax.Array, down: _Axis, across: _Axis, is_exact: bool
+) -> jax.Array:
     count, (channels, features) = len(images), kernel.shape[2:]
-    sizes = [kernels.threads, count, channels, features, *down, *across]
-    return kernels.call("convolution", sizes, [images, kernel], [(count, down.output, across.output, features)])[0]
+    sizes, result = _Sizes(count, channels, features, down, across), (count, down.output, across.output, features)
+    return sizes.call(kernels, "convolution", [images, kernel], result, is_exact)
 
 
-def _kernel_gradient(kernels: Kernels, images: jax.Array, kernel: jax.Array, down: _Axis, across: _Axis) -> jax.Array:
+def _kernel_gradient(
+    kernels: Kernels, images: jax.Array, kernel: jax.Array, down: _Axis, across: _Axis, is_exact: bool
+) -> jax.Array:
     """Any convolution is another one's kernel gradient, with images and channels, and window and output, swapped.
 
     For one that autodiff wrote, these transposes undo those of `channels_last`, so that nothing is copied.
     """
     channels, (count, features) = len(images), kernel.shape[2:]
-    sizes = [kernels.threads, count, channels, features, *down.swapped(), *across.swapped()]
+    sizes = _Sizes(count, channels, features, down.swapped(), across.swapped())
     operands = [images.transpose(3, 1, 2, 0), kernel.transpose(2, 0, 1, 3)]
-    [d_kernel] = kernels.call("kernel_gradient", sizes, operands, [(down.output, across.output, channels, features)])
-    return d_kernel.transpose(2, 0, 1, 3)
+    result = (down.output, across.output, channels, features)
+    return sizes.call(kernels, "kernel_gradient", operands, result, is_exact).transpose(2, 0, 1, 3)

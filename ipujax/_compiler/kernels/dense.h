@@ -1,55 +1,118 @@
-// A dense layer's weight gradient, added to its total where that lies.
+// A dense layer's products. They save passes over memory: a layer of a stack of weights is read where it lies, and a
+// gradient is added to its total where that lies.
 #pragma once
 
 #include "matmul.h"
 
-// total = kept * total + added * (left' x right), in blocks of the total that one thread each takes through all rows.
-struct DenseGradient {
-  struct Sizes {
-    Index rows, height, width, threads;
-  };
-  struct Arrays {
-    const float *old_total, *left, *right, *kept, *added;
-    float* total;  // in the memory of the old one
-  };
-  // Both operands' shares of a block stay in a core's cache.
-  static constexpr Index kRows = 256, kHeight = 192, kWidth = 768, kPanelWidth = kTileVectors * kLanes;
+struct DenseSizes {
+  Index threads, height, depth, width, layers;  // of [height, depth] x [depth, width], and of the stack
 
-  Sizes n;
-  Index down, across, members;
-  Panels lefts, rights;  // a block's share for each member of the team
-  const Index *row_offsets, *column_offsets;
+  // Out of range, it is clamped as XLA's slices are.
+  Index layer(const int32_t* number) const { return std::clamp<Index>(*number, 0, layers - 1); }
+};
 
-  DenseGradient(Sizes n, Workspace& workspace)
+// Cuts a product into blocks whose operands stay in a core's cache. One thread takes a block through the depth, a slab
+// at a time. Only the slabs affect the rounding, so the blocks may follow the number of threads.
+struct DenseBlocks {
+  static constexpr Index kHeight = 288, kDepth = 256, kWidth = 384, kPanelWidth = kTileVectors * kLanes;
+
+  DenseSizes n;
+  Index panels, across, down, slabs, members;
+  Panels rights;  // a block's share of a slab, for each member of the team
+
+  DenseBlocks(DenseSizes n, Workspace& workspace)
       : n(n),
-        down(divide_up(n.height, kHeight)),
-        across(divide_up(n.width, kWidth)),
+        panels(divide_up(n.width, kPanelWidth)),
+        across(std::min(panels, round_up(divide_up(n.width, kWidth), n.threads))),
+        down(std::clamp(divide_up(n.threads, across), divide_up(n.height, kHeight), divide_up(n.height, kTileRows))),
+        slabs(divide_up(n.depth, kDepth)),
         members(std::min(n.threads, down * across)),
-        lefts(workspace, std::min(n.rows, kRows), members * kHeight, kPanelWidth),
-        rights(workspace, lefts.depth, members * kWidth, kPanelWidth),
-        row_offsets(lefts.row_offsets(workspace)),
-        column_offsets(lefts.column_offsets(workspace)) {}
+        rights(workspace, divide_up(n.depth, slabs), divide_up(panels, across) * kPanelWidth, kPanelWidth, members) {}
 
-  void run(const Team& team, const Arrays& a) const {
+  struct Piece {
+    Range rows, depths;
+    Index column, member;
+    Panels right;  // to be filled
+  };
+
+  void share(const Team& team, const std::function<void(const Piece&)>& work) const {
     team.at_most(members).share(down * across, [&](Index block, Index member) {
-      Index top = block / across * kHeight, first = block % across * kWidth;
-      Panels left = lefts.borrow(member * kHeight / kPanelWidth, std::min(kHeight, n.height - top));
-      Panels right = rights.borrow(member * kWidth / kPanelWidth, std::min(kWidth, n.width - first));
-      float* corner = a.total + top * n.width + first;
-      for (Index i = 0; i < left.width && *a.kept != 1; i++) scale(corner + i * n.width, right.width, *a.kept);
-      for (Index start = 0; start < n.rows; start += kRows) {
-        Index rows = std::min(kRows, n.rows - start);
-        for (Index k = 0; k < rows; k++) {
-          left.set_row(k, a.left + (start + k) * n.height + top, *a.added);
-          right.set_row(k, a.right + (start + k) * n.width + first);
-        }
-        multiply({left.data, column_offsets, row_offsets, rows}, {0, left.width}, right, {0, right.count},
-                 {corner, n.width, Mode::kAdd});
+      Range rows = Range{0, n.height}.part(block / across, down), own = Range{0, panels}.part(block % across, across);
+      Index column = own.begin * kPanelWidth, width = std::min(own.size() * kPanelWidth, n.width - column);
+      for (Index slab = 0; slab < slabs; slab++) {
+        work({rows, Range{0, n.depth}.part(slab, slabs), column, member, rights.matrix(member).narrowed(width)});
       }
     });
   }
+};
 
-  static void scale(float* values, Index count, float factor) {
-    for (Index j = 0; j < count; j += kLanes) store(values + j, factor * load(values + j, count - j), count - j);
+// result = left x stack[layer], or left x stack[layer]'.
+struct DenseProduct {
+  struct Sizes : DenseSizes {
+    Index is_transposed;
+  };
+  struct Arrays {
+    const float *left, *stack;
+    const int32_t* layer;
+    float* result;
+  };
+
+  Sizes n;
+  DenseBlocks blocks;
+  const Index *rows, *columns;
+
+  DenseProduct(Sizes n, Workspace& workspace)
+      : n(n),
+        blocks(n, workspace),
+        rows(workspace.multiples(blocks.kHeight, n.depth)),
+        columns(workspace.multiples(blocks.kDepth, 1)) {}
+
+  void run(const Team& team, const Arrays& a) const {
+    const float* weights = a.stack + n.layer(a.layer) * n.depth * n.width;
+    blocks.share(team, [&](const DenseBlocks::Piece& own) {
+      Index top = own.rows.begin, first = own.depths.begin, depth = own.depths.size();
+      if (n.is_transposed) {
+        own.right.set_columns(weights + own.column * n.depth + first, depth, n.depth);
+      } else {
+        own.right.set_rows(weights + first * n.width + own.column, depth, n.width);
+      }
+      multiply({a.left + top * n.depth + first, rows, columns, depth}, {0, own.rows.size()}, own.right,
+               {a.result + top * n.width + own.column, n.width, first ? Mode::kAdd : Mode::kSet});
+    });
+  }
+};
+
+// totals[layer] = kept * totals[layer] + added * (left' x right).
+struct DenseGradient {
+  using Sizes = DenseSizes;
+  struct Arrays {
+    const float *old_totals, *left, *right;
+    const int32_t* layer;
+    const float *kept, *added;
+    float* totals;  // in the memory of the old ones
+  };
+
+  Sizes n;
+  DenseBlocks blocks;
+  Panels lefts;  // for each member of the team
+  const Index *rows, *columns;
+
+  DenseGradient(Sizes n, Workspace& workspace)
+      : n(n),
+        blocks(n, workspace),
+        lefts(workspace, blocks.rights.depth, divide_up(n.height, blocks.down), blocks.kPanelWidth, blocks.members),
+        rows(lefts.column_offsets(workspace)),
+        columns(lefts.row_offsets(workspace)) {}
+
+  void run(const Team& team, const Arrays& a) const {
+    float* total = a.totals + n.layer(a.layer) * n.height * n.width;
+    blocks.share(team, [&](const DenseBlocks::Piece& own) {
+      Index top = own.rows.begin, first = own.depths.begin, depth = own.depths.size();
+      Panels left = lefts.matrix(own.member).narrowed(own.rows.size());
+      left.set_rows(a.left + first * n.height + top, depth, n.height, *a.added);
+      own.right.set_rows(a.right + first * n.width + own.column, depth, n.width);
+      multiply({left.data, rows, columns, depth}, {0, own.rows.size()}, own.right,
+               {total + top * n.width + own.column, n.width, Mode::kAdd, first ? 1 : *a.kept});
+    });
   }
 };

@@ -3,9 +3,9 @@
 // A kernel is a class with `Sizes`, a struct of integers, and `Arrays`, a struct of pointers: the operands, then the
 // results. Python gives both in that order. An empty array stands for one that is absent, and the last result is the
 // workspace, which the kernel's constructor divides up.
-#include "convolution.h"
 #include "dense.h"
 #include "lstm.h"
+#include "winograd.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -63,4 +63,7 @@ EXPORT_KERNEL(lstm_rebuild, LstmRebuild)
 EXPORT_KERNEL(lstm_backward, LstmBackward)
 EXPORT_KERNEL(convolution, Convolution)
 EXPORT_KERNEL(kernel_gradient, KernelGradient)
+EXPORT_KERNEL(winograd_convolution, WinogradConvolution)
+EXPORT_KERNEL(winograd_kernel_gradient, WinogradKernelGradient)
+EXPORT_KERNEL(dense_product, DenseProduct)
 EXPORT_KERNEL(dense_gradient, DenseGradient)

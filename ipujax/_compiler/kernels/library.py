@@ -21,7 +21,10 @@ from ipujax._util.devices import usable_cores
 from ipujax.data._files import cache_folder
 
 _SOURCES = Path(__file__).parent
-_NAMES = ("lstm_forward", "lstm_rebuild", "lstm_backward", "convolution", "kernel_gradient", "dense_gradient")
+_NAMES = (
+    *("lstm_forward", "lstm_rebuild", "lstm_backward", "dense_product", "dense_gradient"),
+    *("convolution", "kernel_gradient", "winograd_convolution", "winograd_kernel_gradient"),
+)
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-DNDEBUG", "-fPIC", "-pthread", "-w")
 _MOST_SECONDS = 300
 

@@ -25,18 +25,18 @@ struct LstmSizes {
 inline void advance_cell(Index hidden, const float* bias, float* gates, float* c, float* h) {
   for (Index j = 0; j < hidden; j += kLanes) {
     Index left = hidden - j;
-    auto activate = [&](Index gate, auto function) {
-      Index at = gate * hidden + j;
-      Vector value = function(load(gates + at, left) + load(bias + at, left));
-      store(gates + at, value, left);
-      return value;
-    };
-    auto sigmoid = [](Vector x) { return sigmoid_of(x); };
-    auto tanh = [](Vector x) { return tanh_of(x); };
-    Vector i = activate(0, sigmoid), f = activate(1, sigmoid), g = activate(2, tanh), o = activate(3, sigmoid);
-    Vector new_c = f * load(c + j, left) + i * g;
-    store(c + j, new_c, left);
-    if (h) store(h + j, o * tanh_of(new_c), left);
+    Vector logits[4];
+    UNROLLED for (int gate = 0; gate < 4; gate++) {
+      logits[gate] = load(gates + gate * hidden + j, left) + load(bias + gate * hidden + j, left);
+    }
+    Vector i = sigmoid_of(logits[0]), f = sigmoid_of(logits[1]), g = tanh_of(logits[2]), o = sigmoid_of(logits[3]);
+    Vector values[4] = {i, f, g, o};
+    UNROLLED for (int gate = 0; gate < 4; gate++) store(gates + gate * hidden + j, values[gate], left);
+    store(c + j, f * load(c + j, left) + i * g, left);
+  }
+  for (Index j = 0; h && j < hidden; j += kLanes) {
+    Index left = hidden - j;
+    store(h + j, load(gates + 3 * hidden + j, left) * tanh_of(load(c + j, left)), left);
   }
 }
 

@@ -16,21 +16,37 @@ struct Panels {
 
   Panels(Workspace& workspace, Index depth, Index width) : Panels(workspace, depth, width, panel_width_for(width)) {}
 
-  // The spare rows keep the panels from competing for the same cache sets.
-  Panels(Workspace& workspace, Index depth, Index width, Index panel_width)
+  // The spare rows keep the panels from competing for the same cache sets. There may be room for several `matrices`.
+  Panels(Workspace& workspace, Index depth, Index width, Index panel_width, Index matrices = 1)
       : depth(depth),
         width(width),
         panel_width(panel_width),
         count(divide_up(width, panel_width)),
         stride((depth + 8) * panel_width),
-        data(workspace.take(count * stride)) {}
+        data(workspace.take(matrices * count * stride)) {}
 
-  // The memory from one panel on, as a matrix of its own.
-  Panels borrow(Index panel, Index own_width) const {
+  Panels matrix(Index which) const {
+    Panels one = *this;
+    one.data += which * count * stride;
+    return one;
+  }
+
+  float* at(Index row, Index column) const {
+    return data + column / panel_width * stride + row * panel_width + column % panel_width;
+  }
+
+  Panels narrowed(Index own_width) const {
     Panels one = *this;
     one.width = own_width;
     one.count = divide_up(own_width, panel_width);
-    one.data += panel * stride;
+    return one;
+  }
+
+  Panels panel(Index which) const {
+    Panels one = *this;
+    one.width = std::min(panel_width, width - which * panel_width);
+    one.count = 1;
+    one.data += which * stride;
     return one;
   }
 
@@ -42,9 +58,35 @@ struct Panels {
 
   void set_row(Index row, const float* values, float factor = 1) const {
     float* to = data + row * panel_width;
-    for (Index first = 0; first < width; first += panel_width, to += stride) {
-      for (Index j = 0; j < panel_width; j += kLanes) {
-        store(to + j, factor * load(values + first + j, width - first - j));
+    for (Index first = 0, end = width, step = panel_width, next = stride; first < end; first += step, to += next) {
+      for (Index j = 0; j < step; j += kLanes) store(to + j, factor * load(values + first + j, end - first - j));
+    }
+  }
+
+  // The first so many rows, from rows that are `apart` in memory.
+  void set_rows(const float* values, Index rows, Index apart, float factor = 1) const {
+    for (Index row = 0; row < rows; row++, values += apart) {
+      for (Index j = 0; j < width; j += kLineFloats) __builtin_prefetch(values + 4 * apart + j);
+      set_row(row, values, factor);
+    }
+  }
+
+  // Likewise from the rows of the transpose. They are turned over in squares of four.
+  void set_columns(const float* values, Index rows, Index apart) const {
+    Index whole_rows = rows / 4 * 4, whole_width = width / 4 * 4;
+    for (Index j = 0; j < whole_width; j += 4) {
+      float* to = at(0, j);
+      for (Index k = 0, step = panel_width; k < whole_rows; k += 4) {
+        __builtin_prefetch(values + (j + 4 + k / 4 % 4) * apart + k);
+        transpose_square(values + j * apart + k, apart, to + k * step, step);
+      }
+    }
+    for (Index first = 0; first < width; first += panel_width) {
+      float* to = at(0, first);
+      for (Index j = 0; j < panel_width; j++) {
+        for (Index k = first + j < whole_width ? whole_rows : 0; k < rows; k++) {
+          to[k * panel_width + j] = first + j < width ? values[(first + j) * apart + k] : 0;
+        }
       }
     }
   }
@@ -59,15 +101,8 @@ struct Panels {
 
   // From a matrix of [width, depth].
   void fill_transposed(const Team& team, const float* matrix) const {
-    team.share(count, [&](Index panel, Index) {
-      float* to = data + panel * stride;
-      clear(to, depth * panel_width);
-      for (Index start = 0; start < depth; start += 16) {  // a cache line of each source row at a time
-        for (Index j = 0; j < std::min(panel_width, width - panel * panel_width); j++) {
-          const float* from = matrix + (panel * panel_width + j) * depth;
-          for (Index k = start; k < std::min(start + 16, depth); k++) to[k * panel_width + j] = from[k];
-        }
-      }
+    team.share(count, [&](Index which, Index) {
+      panel(which).set_columns(matrix + which * panel_width * depth, depth, depth);
     });
   }
 };
@@ -86,43 +121,49 @@ struct Result {
   float* data;
   Index row_stride;
   Mode mode;
+  float kept = 1;  // what the old values are multiplied by, before adding to them
 };
-
-#define UNROLLED _Pragma("GCC unroll 8")
 
 // So many rows and vectors of the product with one panel. They stay in registers for the whole depth.
 template <int kRows, int kVectors>
 void multiply_tile(const Left& left, Index first_row, const Panels& panel, const Result& result) {
   constexpr Index kAhead = 32 * kLanes;  // the processor's own prefetching stops at the end of each page
   const float *rows[kRows], *right = panel.data;
-  float* corner = result.data + first_row * result.row_stride;
+  const auto [data, stride, mode, kept] = result;
+  float* corner = data + first_row * stride;
   Vector sums[kRows][kVectors];
   UNROLLED for (int i = 0; i < kRows; i++) {
     rows[i] = left.data + left.rows[first_row + i];
     UNROLLED for (int v = 0; v < kVectors; v++) {
       sums[i][v] = Vector{};
-      __builtin_prefetch(corner + i * result.row_stride + v * kLanes, 1, 2);
+      if (v * kLanes % kLineFloats == 0) __builtin_prefetch(corner + i * stride + v * kLanes, 1, 2);
     }
   }
   for (Index k = 0; k < left.depth; k++, right += panel.panel_width) {
     Vector factors[kVectors];
     UNROLLED for (int v = 0; v < kVectors; v++) {
       factors[v] = load(right + v * kLanes);
-      if (v * sizeof(Vector) % kCacheLine == 0) __builtin_prefetch(right + v * kLanes + kAhead);
+      if (v * kLanes % kLineFloats == 0) __builtin_prefetch(right + v * kLanes + kAhead);
     }
     UNROLLED for (int i = 0; i < kRows; i++) {
       UNROLLED for (int v = 0; v < kVectors; v++) sums[i][v] += rows[i][left.columns[k]] * factors[v];
     }
   }
-  Vector finished[kRows][kVectors];  // a copy that loops may index, which would force the sums into memory
-  UNROLLED for (int i = 0; i < kRows; i++) UNROLLED for (int v = 0; v < kVectors; v++) finished[i][v] = sums[i][v];
-  bool adds = result.mode == Mode::kAdd;
-  for (Index i = 0, width = panel.width; i < kRows; i++, corner += result.row_stride) {
-    UNROLLED for (int v = 0; v < kVectors; v++) {
-      Index available = v + 1 < kVectors ? kLanes : width - v * kLanes;
-      float* to = corner + v * kLanes;
-      store(to, adds ? finished[i][v] + load(to, available) : finished[i][v], available);
+  // A tile that is cut short by the result's edge is finished in a copy.
+  float copied[kRows][kVectors * kLanes];
+  Index width = panel.width, step = width < kVectors * kLanes ? kVectors * kLanes : stride;
+  float* to = width < kVectors * kLanes ? *copied : corner;
+  if (mode == Mode::kAdd && to == corner) {
+    UNROLLED for (int i = 0; i < kRows; i++) {
+      UNROLLED for (int v = 0; v < kVectors; v++) sums[i][v] += kept * load(to + i * step + v * kLanes);
     }
+  }
+  UNROLLED for (int i = 0; i < kRows; i++) {
+    UNROLLED for (int v = 0; v < kVectors; v++) store(to + i * step + v * kLanes, sums[i][v]);
+  }
+  for (Index i = 0; to != corner && i < kRows; i++) {
+    float* row = corner + i * stride;
+    for (Index j = 0; j < width; j++) row[j] = mode == Mode::kAdd ? copied[i][j] + kept * row[j] : copied[i][j];
   }
 }
 
@@ -142,14 +183,18 @@ void multiply_rows(const Left& left, Range rows, const Panels& panel, const Resu
 inline void multiply(const Left& left, Range rows, const Panels& right, Range panels, const Result& result) {
   Index tiles = divide_up(rows.size(), kTileRows), least = rows.size() / tiles, longer = rows.size() % tiles;
   for (Index which = panels.begin; which < panels.end; which++) {
-    Index column = which * right.panel_width;
-    Panels panel = right.borrow(which, std::min(right.panel_width, right.width - column));
+    Panels panel = right.panel(which);
+    Result columns{result.data + which * right.panel_width, result.row_stride, result.mode, result.kept};
     for (Index tile = 0, row = rows.begin; tile < tiles; tile++) {
       Range own{row, row + least + (tile < longer)};
-      multiply_rows(left, own, panel, {result.data + column, result.row_stride, result.mode});
+      multiply_rows(left, own, panel, columns);
       row = own.end;
     }
   }
+}
+
+inline void multiply(const Left& left, Range rows, const Panels& right, const Result& result) {
+  multiply(left, rows, right, {0, right.count}, result);
 }
 
 // The whole product, in blocks that stay in a core's cache.

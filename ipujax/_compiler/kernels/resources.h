@@ -11,6 +11,8 @@
 
 inline Index divide_up(Index count, Index size) { return (count + size - 1) / size; }
 
+inline Index round_up(Index count, Index size) { return divide_up(count, size) * size; }
+
 struct Range {
   Index begin, end;
 
@@ -32,7 +34,7 @@ class Workspace {
   template <typename T = float>
   T* take(Index count) {
     Index start = used_;
-    used_ += divide_up(count * sizeof(T), kCacheLine) * kCacheLine;
+    used_ += round_up(count * sizeof(T), kCacheLine);
     return buffer_ ? reinterpret_cast<T*>(buffer_ + start) : nullptr;
   }
 

@@ -6,7 +6,9 @@
 
 using Index = int64_t;
 
-constexpr Index kCacheLine = 64;
+constexpr Index kCacheLine = 64, kLineFloats = kCacheLine / sizeof(float);
+
+#define UNROLLED _Pragma("GCC unroll 8")
 
 // A tile of a product is so many rows by so many vectors. It must fit the registers, beside one more row.
 #if defined(__AVX512F__)
@@ -46,6 +48,33 @@ inline void store(float* to, Vector value, Index available = kLanes) {
 inline void copy(float* to, const float* from, Index count) { std::memcpy(to, from, count * sizeof(float)); }
 
 inline void clear(float* to, Index count) { std::memset(to, 0, count * sizeof(float)); }
+
+// Four rows of four floats become four columns.
+inline void transpose_square(const float* from, Index from_stride, float* to, Index to_stride) {
+  using Four = float __attribute__((vector_size(4 * sizeof(float))));
+  Four rows[4];
+  UNROLLED for (int i = 0; i < 4; i++) std::memcpy(&rows[i], from + i * from_stride, sizeof(Four));
+  auto low = [](Four x, Four y) { return Four{x[0], y[0], x[1], y[1]}; };
+  auto high = [](Four x, Four y) { return Four{x[2], y[2], x[3], y[3]}; };
+  Four a = low(rows[0], rows[2]), b = low(rows[1], rows[3]), c = high(rows[0], rows[2]), d = high(rows[1], rows[3]);
+  Four columns[4] = {low(a, b), high(a, b), low(c, d), high(c, d)};
+  UNROLLED for (int i = 0; i < 4; i++) std::memcpy(to + i * to_stride, &columns[i], sizeof(Four));
+}
+
+inline bool all_finite(Vector values) {
+  float sum = 0;
+  for (Index lane = 0; lane < kLanes; lane++) sum += values[lane] * 0;
+  return sum == 0;
+}
+
+// Of whole vectors.
+inline bool all_zero(const float* values, Index count) {
+  VectorBits bits{};
+  for (Index i = 0; i < count; i += kLanes) bits |= (VectorBits)load(values + i);
+  uint32_t any = 0;
+  for (Index lane = 0; lane < kLanes; lane++) any |= bits[lane];
+  return any << 1 == 0;  // whatever their signs
+}
 
 // tanh(x) = m / (m + 2), where m = exp(2x) - 1. It is good to a few units in the last place, and NaN stays NaN.
 inline Vector tanh_of(Vector x) {

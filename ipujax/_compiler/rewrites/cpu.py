@@ -1,15 +1,18 @@
 """Puts operations in the forms that run quickly on a CPU. Results stay the same, to rounding."""
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, primitives
 
 from ipujax._compiler.kernels.convolution import fits_convolution_kernel, run_convolution_kernel
+from ipujax._compiler.kernels.dense import is_thin_product, multiply_by_kernel
 from ipujax._compiler.kernels.library import Kernels, load_kernels
 from ipujax._compiler.kernels.lstm import fits_lstm_kernel, run_lstm_kernel
 from ipujax._compiler.rewrites.blocks import multiply_in_blocks, transposes_much
 from ipujax._compiler.rewrites.convolution import convolve
 from ipujax._compiler.rewrites.dense_gradients import is_quicker_transposed, multiply_transposed
 from ipujax._compiler.rewrites.partials import PARTIAL_SUM_SCOPE
+from ipujax._compiler.stacks.layer import Layer
 from ipujax._compiler.tracing.equations import Rule
 from ipujax._compiler.tracing.walk import replacing
 
@@ -22,7 +25,7 @@ def running_on(platform: str, otherwise: Rule, *, is_split: bool = False) -> Rul
     """
 
     def kernels_for(equation: JaxprEqn) -> Kernels | None:
-        fits = fits_lstm_kernel(equation) or fits_convolution_kernel(equation)
+        fits = fits_lstm_kernel(equation) or fits_convolution_kernel(equation) or is_thin_product(equation)
         return load_kernels() if fits and not is_split and not _is_partial_sum(equation) else None
 
     def is_slow(equation: JaxprEqn) -> bool:
@@ -30,6 +33,8 @@ def running_on(platform: str, otherwise: Rule, *, is_split: bool = False) -> Rul
         return is_slow_matmul or _is_convolution(equation) or kernels_for(equation) is not None
 
     def quick_form(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array | list[jax.Array]:
+        if is_thin_product(equation) and (kernels := kernels_for(equation)):
+            return multiply_by_kernel(kernels, equation, operands[0], Layer.only(jnp.asarray(operands[1])))
         if is_quicker_transposed(equation):
             return multiply_transposed(equation, operands)
         if transposes_much(equation):

@@ -9,6 +9,8 @@ from ipujax._compiler.tracing.equations import Atom, FlatJaxpr, at_any_depth, bi
 from ipujax._compiler.tracing.row_products import as_matrices, contracts_rows, row_axes, sides_of
 from ipujax._compiler.tracing.walk import Replacement, replace_operations
 
+_LEAST_SIDE = 128  # below it, transposing an operand is too large a share of the work
+
 
 def orient_gradients(flat: FlatJaxpr) -> FlatJaxpr:
     """Autodiff may make a weight's gradient as a product and then transpose it. This makes it by one product."""
@@ -36,7 +38,7 @@ def is_quicker_transposed(equation: JaxprEqn) -> bool:
     """jaxlib 0.10 sends `x.T @ y` to a slower library. Transposing x costs less, if x is no larger than the result."""
     if jax.__version_info__ >= (0, 11) or not contracts_rows(equation):
         return False
-    return shape_of(equation.invars[0]).size <= prod(sides_of(equation))
+    return min(sides_of(equation)) >= _LEAST_SIDE and shape_of(equation.invars[0]).size <= prod(sides_of(equation))
 
 
 def multiply_transposed(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array:

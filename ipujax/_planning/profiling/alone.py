@@ -99,6 +99,7 @@ def _time_phase(
 ) -> tuple[float, Links]:
     def task(tallies: Residents, reads: Residents, rows: chex.ArrayTree, loads: Links) -> tuple[Residents, Links]:
         workspace = Workspace(executor.batching, tallies | reads, rows, 0, dict(loads))
+        workspace.may_use_kernels = device.platform == "cpu"
         workspace.run([phase], partial(running_on, device.platform))
         made = {link: values for link, values in workspace.links.items() if link not in loads}
         return {own: workspace.residents[own] for own in tallies}, made

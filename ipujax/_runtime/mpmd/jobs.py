@@ -1,6 +1,5 @@
 """The program of one kind of job: some phases of one micro-batch, on one submesh."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
 
@@ -8,12 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._compiler.kernels.dense import add_by_dense_kernel, fits_dense_kernel
-from ipujax._compiler.kernels.library import load_kernels
+from ipujax._compiler.phases.in_place import InPlace
 from ipujax._compiler.program import PhaseCode, constant_bytes
 from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.traced import Role
-from ipujax._compiler.tracing.equations import Atom, Rule, Values, is_product, read, run, shape_of, variables
+from ipujax._compiler.tracing.equations import Atom, Rule, Values, is_product, read, shape_of, variables
 from ipujax._compiler.tracing.meshes import constrain, is_constraint
 from ipujax._compiler.tracing.walk import replacing
 from ipujax._runtime.devices import REPLICA
@@ -130,61 +128,38 @@ def _on_submesh(
 
 
 class _InOrder(Workspace):
-    """Adds each weight's gradient to its total as soon as it is known.
+    """Makes XLA add each weight's gradient to its total as soon as it is known.
 
     Left to itself, XLA goes back through the whole stage first and computes the weights' gradients afterwards, so it
     keeps every layer's incoming gradient meanwhile. A barrier at each matmul, convolution or remat holds it to the
-    order here. On a CPU, a kernel adds a dense layer's gradient as it makes it.
+    order here.
     """
 
-    may_use_kernels = False
-
     def compute(self, phase: Phase, values: Values, apply: Rule) -> Collection[int]:
-        code, totals = self.batching.program.phases[phase], defaultdict[Var, list[Resident]](list)
-        for total in self.batching.totals_of(phase):
-            if isinstance(gradient := code.gradients[total.position], Var):
-                totals[gradient].append(total)
-        added, fresh, made = set[int](), list[Resident](), set[Var]()
-        for equation in code.equations:
-            if fresh and equation.primitive is primitives.remat_p:  # before it rebuilds its activations
-                self._tie([var for var in variables(equation.invars) if var in made], fresh, values)
-            if _knows_weight(code, values) and (joined := self._add_by_kernel(code, equation, totals, values)):
-                fresh.append(joined)
-                added.add(joined.position)
-                continue
-            run([equation], values, apply)
-            made.update(equation.outvars)
-            if fresh and is_product(equation):
-                self._tie(equation.outvars, fresh, values)
-            if _knows_weight(code, values):
-                for total in (total for var in equation.outvars for total in totals[var]):
-                    self.add_gradient(code, total, values)
-                    fresh.append(total)
-                    added.add(total.position)
-        return added
+        self._fresh, self._made = list[Resident](), set[Var]()
+        return super().compute(phase, values, apply)
 
-    def _add_by_kernel(
-        self, code: PhaseCode, equation: JaxprEqn, totals: Mapping[Var, list[Resident]], values: Values
-    ) -> Resident | None:
-        """The total that it has added the equation's result to, if it could."""
-        total = next((total for var in equation.outvars for total in totals[var]), None)
-        if not (self.may_use_kernels and total and code.product_gradients.get(total.position) is equation):
-            return None
-        if not (fits_dense_kernel(equation, self.batching.shape_of(total)) and (kernels := load_kernels())):
-            return None
-        add, one, zero = self.adder(code, total, values), jnp.ones((), jnp.float32), jnp.zeros((), jnp.float32)
-        operands, old = read(values, equation.invars), self.resident(total)
-        self.residents[total] = add_by_dense_kernel(kernels, equation, operands, old, add(one, zero), add(zero, one))
-        return total
+    def compute_one(
+        self,
+        code: PhaseCode,
+        equation: JaxprEqn,
+        values: Values,
+        in_place: InPlace,
+        terms: dict[Var, Resident],
+        added: set[int],
+    ) -> None:
+        if equation.primitive is primitives.remat_p:  # before it rebuilds its activations
+            self._tie([var for var in variables(equation.invars) if var in self._made], values)
+        super().compute_one(code, equation, values, in_place, terms, added)
+        self._made.update(equation.outvars)
+        if is_product(equation) and not terms:
+            self._tie(equation.outvars, values)
+        self._fresh += terms.values()
 
-    def _tie(self, later: Sequence[Var], fresh: list[Resident], values: Values) -> None:
-        """Whatever reads `later` waits for the `fresh` totals. It empties that list."""
-        arrays, totals = jax.lax.optimization_barrier((read(values, later), list(map(self.resident, fresh))))
-        values.update(zip(later, arrays, strict=True))
-        self.residents.update(zip(fresh, totals, strict=True))
-        fresh.clear()
-
-
-def _knows_weight(code: PhaseCode, values: Values) -> bool:
-    """Whether it is known yet how much the micro-batch counts."""
-    return not isinstance(code.gradient_weight, Var) or code.gradient_weight in values
+    def _tie(self, later: Sequence[Var], values: Values) -> None:
+        """Whatever reads `later` waits for the totals that have changed since the last barrier."""
+        if fresh := list(dict.fromkeys(self._fresh)):
+            arrays, totals = jax.lax.optimization_barrier((read(values, later), list(map(self.resident, fresh))))
+            values.update(zip(later, arrays, strict=True))
+            self.residents.update(zip(fresh, totals, strict=True))
+            self._fresh.clear()

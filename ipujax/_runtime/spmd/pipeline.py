@@ -114,6 +114,7 @@ class Pipeline:
             links = {link: self.links.load(waiting, link, micro_batch) for link in loads if link.source not in phases}
             buffers: Buffers = {Role.WEIGHT: weights, Role.FROZEN: frozen, Tally.TOTAL: carry.totals}
             workspace = _Packed(self, buffers, batch, residents | carry.tallies, micro_batch, dict(links))
+            workspace.may_use_kernels = platform == "cpu"
             workspace.run(phases, partial(running_on, platform))
             for link, values in workspace.links.items():
                 if link.target not in phases:
