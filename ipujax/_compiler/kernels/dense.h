@@ -35,8 +35,8 @@ struct DenseBlocks {
     Panels right;  // to be filled
   };
 
-  void share(const Team& team, const std::function<void(const Piece&)>& work) const {
-    team.at_most(members).share(down * across, [&](Index block, Index member) {
+  void share(Team& team, const std::function<void(const Piece&)>& work) const {
+    team.share(down * across, members, [&](Index block, Index member) {
       Range rows = Range{0, n.height}.part(block / across, down), own = Range{0, panels}.part(block % across, across);
       Index column = own.begin * kPanelWidth, width = std::min(own.size() * kPanelWidth, n.width - column);
       for (Index slab = 0; slab < slabs; slab++) {
@@ -67,7 +67,7 @@ struct DenseProduct {
         rows(workspace.multiples(blocks.kHeight, n.depth)),
         columns(workspace.multiples(blocks.kDepth, 1)) {}
 
-  void run(const Team& team, const Arrays& a) const {
+  void run(Team& team, const Arrays& a) const {
     const float* weights = a.stack + n.layer(a.layer) * n.depth * n.width;
     blocks.share(team, [&](const DenseBlocks::Piece& own) {
       Index top = own.rows.begin, first = own.depths.begin, depth = own.depths.size();
@@ -104,7 +104,7 @@ struct DenseGradient {
         rows(lefts.column_offsets(workspace)),
         columns(lefts.row_offsets(workspace)) {}
 
-  void run(const Team& team, const Arrays& a) const {
+  void run(Team& team, const Arrays& a) const {
     float* total = a.totals + n.layer(a.layer) * n.height * n.width;
     blocks.share(team, [&](const DenseBlocks::Piece& own) {
       Index top = own.rows.begin, first = own.depths.begin, depth = own.depths.size();

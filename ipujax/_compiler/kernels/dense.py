@@ -37,8 +37,10 @@ def _is_plain_float32(equation: JaxprEqn) -> bool:
 def multiply_by_kernel(kernels: Kernels, equation: JaxprEqn, x: jax.Array, weight: Layer) -> jax.Array:
     product = as_row_product(equation)
     assert product is not None
-    sizes = [kernels.threads, product.rows, product.depth, product.width, len(weight.stack), product.is_transposed]
-    return kernels.call("dense_product", sizes, [x, *weight], [shape_of(equation.outvars[0]).shape])[0]
+    sizes = [kernels.threads, product.rows, product.depth, product.width, weight.layers, product.is_transposed]
+    return kernels.call("dense_product", sizes, [x, weight.stack, weight.place], [shape_of(equation.outvars[0]).shape])[
+        0
+    ]
 
 
 def add_by_kernel(
@@ -46,6 +48,6 @@ def add_by_kernel(
 ) -> Layer:
     """`kept * total + added * product`, in the total's memory."""
     left, right = as_matrices(equation, operands)
-    sizes = [kernels.threads, left.shape[1], *right.shape, len(total.stack)]
-    arrays = [total.stack, left, right, total.number, kept, added]
+    sizes = [kernels.threads, left.shape[1], *right.shape, total.layers]
+    arrays = [total.stack, left, right, total.place, kept, added]
     return total._replace(stack=kernels.call("dense_gradient", sizes, arrays, [total.stack.shape], in_place=True)[0])

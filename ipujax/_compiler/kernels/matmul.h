@@ -91,7 +91,7 @@ struct Panels {
     }
   }
 
-  void fill(const Team& team, const float* matrix) const {
+  void fill(Team& team, const float* matrix) const {
     Index parts = divide_up(depth * width, 1 << 15);
     team.share(parts, [&](Index part, Index) {
       Range rows = Range{0, depth}.part(part, parts);
@@ -100,7 +100,7 @@ struct Panels {
   }
 
   // From a matrix of [width, depth].
-  void fill_transposed(const Team& team, const float* matrix) const {
+  void fill_transposed(Team& team, const float* matrix) const {
     team.share(count, [&](Index which, Index) {
       panel(which).set_columns(matrix + which * panel_width * depth, depth, depth);
     });
@@ -198,7 +198,7 @@ inline void multiply(const Left& left, Range rows, const Panels& right, const Re
 }
 
 // The whole product, in blocks that stay in a core's cache.
-inline void multiply(const Team& team, const Left& left, Index rows, const Panels& right, const Result& result) {
+inline void multiply(Team& team, const Left& left, Index rows, const Panels& right, const Result& result) {
   Index down = divide_up(rows, 64), across = divide_up(right.width, 256);
   team.share(down * across, [&](Index block, Index) {
     Range panels = Range{0, right.count}.part(block % across, across);

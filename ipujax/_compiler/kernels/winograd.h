@@ -139,12 +139,12 @@ struct WinogradConvolution {
         rows(workspace.multiples(tiles.most_in_block, n.channels)),
         columns(workspace.multiples(n.channels, 1)) {}
 
-  void run(const Team& team, const Arrays& a) const {
+  void run(Team& team, const Arrays& a) const {
     team.share(divide_up(n.channels, 32), [&](Index part, Index) {
       for (Index c = 32 * part; c < std::min(32 * (part + 1), n.channels); c++) transform_kernel(a.kernel, c);
     });
     std::atomic<bool> is_finite{true};
-    team.at_most(members).share(tiles.blocks, [&](Index block, Index member) {
+    team.share(tiles.blocks, members, [&](Index block, Index member) {
       if (!convolve(a, tiles.block(block), planes + member * member_floats)) is_finite = false;
     });
     if (!is_finite) direct.run(team, a);
@@ -218,8 +218,8 @@ struct WinogradKernelGradient {
         rows(workspace.multiples(n.channels, 1)),
         columns(workspace.multiples(tiles.most_in_block, n.channels)) {}
 
-  void run(const Team& team, const Arrays& a) const {
-    team.at_most(members).share(groups, [&](Index group, Index member) {
+  void run(Team& team, const Arrays& a) const {
+    team.share(groups, members, [&](Index group, Index member) {
       Range own = Range{0, tiles.blocks}.part(group, groups);
       for (Index block = own.begin; block < own.end; block++) {
         Result sum{sums + group * kPoints * size, n.features, block == own.begin ? Mode::kSet : Mode::kAdd};

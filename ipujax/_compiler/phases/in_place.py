@@ -40,7 +40,7 @@ class Total:
     def of(array: jax.Array, add: Callable[[jax.Array, jax.Array], jax.Array]) -> "Total":
         """`add(total, gradient)` is linear in both."""
         one, zero = jnp.ones((), array.dtype), jnp.zeros((), array.dtype)
-        return Total(Layer.only(array), add(one, zero), add(zero, one))
+        return Total(Layer(array), add(one, zero), add(zero, one))
 
     def add(self, term: jax.Array) -> None:
         self.become(self.layer.written(self.layer.read() * self.kept + self.scaled(term)))
@@ -128,20 +128,19 @@ class InPlace:
         body, options = flatten(scan.params["jaxpr"], final=True), scan.params
         constants, start, stacked = scan_operands(scan, operands)
         outer, first_stacked = self._layers_among(scan), len(operands) - len(stacked)
-        stacks = {i: outer.get(i) or Layer.only(jnp.asarray(x)) for i, x in enumerate(stacked, first_stacked)}
+        stacks = {i: outer.get(i) or Layer(jnp.asarray(x)) for i, x in enumerate(stacked, first_stacked)}
         by_layer = {i: total for i, total in totals.items() if i >= len(start)}
         carried = list(dict.fromkeys(by_layer.values()))
 
         def step(carry: tuple[Arrays, Arrays], inputs: tuple[jax.Array, Arrays]) -> tuple[object, Arrays]:
             (state, sums), (number, xs) = carry, inputs
-            places = (
-                Layer(array, total.layer.number).inner(number) for total, array in zip(carried, sums, strict=True)
-            )
-            inner = {total: replace(total, layer=place) for total, place in zip(carried, places, strict=True)}
+            inner = {
+                total: replace(total, layer=Layer(array, (*total.layer.numbers, number)))
+                for total, array in zip(carried, sums, strict=True)
+            }
             layers = outer | {i: stack.inner(number) for i, stack in stacks.items()}
             outputs = self._call(body, [*constants, *state, *xs], layers, {i: inner[t] for i, t in by_layer.items()})
-            sums = [own.layer.stack.reshape(total.layer.stack.shape) for total, own in inner.items()]
-            return (outputs[: len(state)], sums), outputs[len(state) :]
+            return (outputs[: len(state)], [total.layer.stack for total in inner.values()]), outputs[len(state) :]
 
         first = start, [total.layer.stack for total in carried]
         inputs = jnp.arange(options["length"], dtype=jnp.int32), stacked

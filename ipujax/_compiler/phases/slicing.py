@@ -11,6 +11,7 @@ from ipujax._compiler.phases.streaming import rearrangements
 from ipujax._compiler.program import PhaseCode
 from ipujax._compiler.traced import Role
 from ipujax._compiler.tracing.equations import (
+    ARITHMETIC,
     VIEWS,
     Atom,
     descendants,
@@ -23,9 +24,6 @@ from ipujax._compiler.tracing.equations import (
 )
 from ipujax.schedules._tasks import Kind, Link, Phase
 
-# Elementwise work that takes less time to repeat than its result takes to store and load. Comparisons are left out:
-# a rebuilt value may be rounded differently, and then no longer equals the maximum that was stashed.
-_ARITHMETIC = {"add", "sub", "mul", "div", "neg", "integer_pow", "square", "max", "min", "select_n"}
 _OF_THE_DATA = (Role.BATCH, Role.COUNTER, Role.GATHERED, Role.SEED)
 
 
@@ -81,7 +79,7 @@ def _with_arithmetic(equations: list[JaxprEqn], repeated: list[JaxprEqn], at_han
     """Adds the arithmetic whose operands are at hand anyway, so the stash can only shrink. A GELU's goes by half."""
     chosen, at_hand = set(map(id, repeated)), set(at_hand)
     for equation in equations:
-        cheap = id(equation) in chosen or equation.primitive.name in _ARITHMETIC
+        cheap = id(equation) in chosen or equation.primitive.name in ARITHMETIC
         if cheap and at_hand.issuperset(variables(equation.invars)):
             chosen.add(id(equation))
             at_hand.update(equation.outvars)

@@ -1,13 +1,13 @@
 """Finds the *terms* of gradients: the values that are made only to be added to a weight's total."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._compiler.tracing.equations import Atom, shape_of, variables
+from ipujax._compiler.tracing.equations import Atom, needed_for, shape_of, variables
 
 
 class Terms(NamedTuple):
@@ -15,12 +15,13 @@ class Terms(NamedTuple):
     gradient_of: dict[Var, int]  # for each term, its gradient's key
 
 
-def find_terms(equations: Sequence[JaxprEqn], outputs: Iterable[Atom], gradients: Mapping[int, Atom]) -> Terms:
+def find_terms(equations: Sequence[JaxprEqn], outputs: Sequence[Atom], gradients: Mapping[int, Atom]) -> Terms:
     """A gradient that also serves something else has none. One of a weight that is used several times has several.
 
     Args:
         outputs: All that the code gives, with the gradients.
     """
+    equations = needed_for(equations, outputs, effects=True)
     uses = Counter(variables([*(atom for equation in equations for atom in equation.invars), *outputs]))
     used_once = {var for equation in equations for var in equation.outvars if uses[var] == 1}
     keys = {atom: key for key, atom in gradients.items() if isinstance(atom, Var) and atom in used_once}

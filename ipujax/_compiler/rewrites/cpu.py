@@ -34,7 +34,7 @@ def running_on(platform: str, otherwise: Rule, *, is_split: bool = False) -> Rul
 
     def quick_form(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array | list[jax.Array]:
         if is_thin_product(equation) and (kernels := kernels_for(equation)):
-            return multiply_by_kernel(kernels, equation, operands[0], Layer.only(jnp.asarray(operands[1])))
+            return multiply_by_kernel(kernels, equation, operands[0], Layer(jnp.asarray(operands[1])))
         if is_quicker_transposed(equation):
             return multiply_transposed(equation, operands)
         if transposes_much(equation):

@@ -3,7 +3,8 @@
 from math import prod
 
 import jax
-from jax.extend.core import JaxprEqn, primitives
+import numpy as np
+from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipujax._compiler.tracing.equations import Atom, FlatJaxpr, at_any_depth, bind, shape_of
 from ipujax._compiler.tracing.row_products import as_matrices, contracts_rows, row_axes, sides_of
@@ -13,21 +14,32 @@ _LEAST_SIDE = 128  # below it, transposing an operand is too large a share of th
 
 
 def orient_gradients(flat: FlatJaxpr) -> FlatJaxpr:
-    """Autodiff may make a weight's gradient as a product and then transpose it. This makes it by one product."""
+    """Autodiff may make a weight's gradient as a product and then transpose it. This makes it by one product.
+
+    The gradient of a weight that the model transposes, as it does a tied embedding, is transposed twice.
+    """
     equations = list(at_any_depth(flat.equations))
     products: dict[Atom, JaxprEqn] = {equation.outvars[0]: equation for equation in filter(contracts_rows, equations)}
-    swaps = [equation for equation in equations if _swaps_sides(equation, products)]
-    targets = {var for swap in swaps for var in (*swap.invars, *swap.outvars)}
+    transposes = [e for e in equations if e.primitive is primitives.transpose_p and isinstance(e.invars[0], Var)]
+    swaps: dict[Atom, JaxprEqn] = {e.outvars[0]: e for e in transposes if _swaps_sides(e, products.get(e.invars[0]))}
+    swaps_back = [e for e in transposes if _undoes(e, swaps.get(e.invars[0]))]
+    # For each transpose that can go, the product that makes its result.
+    restored: dict[Atom, Atom] = {e.outvars[0]: swaps[e.invars[0]].invars[0] for e in swaps_back}
+    swapped = {var: swap.invars[0] for var, swap in swaps.items() if swap.invars[0] not in restored.values()}
+    sources = restored | swapped
+    targets = {*sources, *sources.values()}
 
     def make_replacement() -> Replacement:
-        swapped: dict[Atom, jax.Array] = {}
+        made: dict[Atom, jax.Array] = {}
 
         def replacement(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array:
-            if equation.primitive is primitives.transpose_p:
-                return swapped[equation.invars[0]]
-            [product] = bind(equation, operands[::-1], out_sharding=None)
-            swapped[equation.outvars[0]] = product
-            return product.transpose(_swap(operands[1].ndim - row_axes(equation), product.ndim))
+            if (var := equation.outvars[0]) in sources:
+                return made[sources[var]]
+            if var in restored.values():
+                [made[var]] = bind(equation, operands)
+                return made[var]
+            [made[var]] = bind(equation, operands[::-1], out_sharding=None)
+            return made[var].transpose(_swap(operands[1].ndim - row_axes(equation), made[var].ndim))
 
         return replacement
 
@@ -54,8 +66,12 @@ def _swap(first: int, axes: int) -> tuple[int, ...]:
     return (*range(first, axes), *range(first))
 
 
-def _swaps_sides(equation: JaxprEqn, products: dict[Atom, JaxprEqn]) -> bool:
-    if equation.primitive is not primitives.transpose_p or (product := products.get(equation.invars[0])) is None:
+def _undoes(second: JaxprEqn, first: JaxprEqn | None) -> bool:
+    return first is not None and list(second.params["permutation"]) == np.argsort(first.params["permutation"]).tolist()
+
+
+def _swaps_sides(equation: JaxprEqn, product: JaxprEqn | None) -> bool:
+    if product is None:
         return False
     left_axes = shape_of(product.invars[0]).ndim - row_axes(product)
     return tuple(equation.params["permutation"]) == _swap(left_axes, shape_of(equation.outvars[0]).ndim)

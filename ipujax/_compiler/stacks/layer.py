@@ -1,5 +1,6 @@
 """One layer of a stacked array, as a place rather than a copy."""
 
+from math import prod
 from typing import NamedTuple
 
 import jax
@@ -7,25 +8,43 @@ import jax.numpy as jnp
 
 
 class Layer(NamedTuple):
-    stack: jax.Array
-    number: jax.Array  # an int32
+    """`stack[numbers]`. With no numbers that is a whole array, and with several it is in a stack of stacks.
 
-    @staticmethod
-    def only(array: jax.Array) -> "Layer":
-        """Any array is the one layer of a stack."""
-        return Layer(array[None], jnp.int32(0))
+    The stack is never reshaped, since XLA would then copy it for a kernel that writes to it.
+    """
+
+    stack: jax.Array
+    numbers: tuple[jax.Array, ...] = ()
 
     def inner(self, number: jax.Array) -> "Layer":
         """If this layer is itself a stack, one of its layers."""
-        return Layer(jax.lax.collapse(self.stack, 0, 2), self.number * self.stack.shape[1] + number)
+        return Layer(self.stack, (*self.numbers, number))
+
+    @property
+    def layers(self) -> int:
+        return prod(self.stack.shape[: len(self.numbers)])
+
+    @property
+    def place(self) -> jax.Array:
+        """Among all the `layers`."""
+        place = jnp.int32(0)
+        for number, length in zip(self.numbers, self.stack.shape, strict=False):
+            place = place * length + number
+        return place
 
     def read(self) -> jax.Array:
-        if len(self.stack) == 1:
-            return self.stack[0]
-        return jax.lax.dynamic_index_in_dim(self.stack, self.number, 0, False, allow_negative_indices=False)
+        if not (axes := tuple(range(len(self.numbers)))):
+            return self.stack
+        sizes = [1 if axis in axes else length for axis, length in enumerate(self.stack.shape)]
+        return jax.lax.dynamic_slice(self.stack, self._corner, sizes, allow_negative_indices=False).squeeze(axes)
 
     def written(self, array: jax.Array) -> "Layer":
-        if len(self.stack) == 1:
-            return Layer.only(array)
-        stack = jax.lax.dynamic_update_index_in_dim(self.stack, array, self.number, 0, allow_negative_indices=False)
-        return self._replace(stack=stack)
+        if not self.numbers:
+            return Layer(array)
+        array = jnp.expand_dims(array, range(len(self.numbers)))
+        stack = jax.lax.dynamic_update_slice(self.stack, array, self._corner, allow_negative_indices=False)
+        return Layer(stack, self.numbers)
+
+    @property
+    def _corner(self) -> list[jax.Array]:
+        return [*self.numbers, *[jnp.int32(0)] * (self.stack.ndim - len(self.numbers))]

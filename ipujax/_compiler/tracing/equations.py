@@ -19,6 +19,9 @@ T = TypeVar("T")
 
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")  # by name, as JAX exports only two
 VIEWS = (primitives.reshape_p, primitives.transpose_p, primitives.broadcast_in_dim_p, primitives.squeeze_p)
+# Elementwise work that takes less time to repeat than its result takes to store and load. Comparisons are left out:
+# a rebuilt value may be rounded differently, and then no longer equals the maximum that was stashed.
+ARITHMETIC = {"add", "sub", "mul", "div", "neg", "integer_pow", "square", "max", "min", "select_n"}
 CUSTOM_CALLS = {primitives.custom_jvp_call_p: "call_jaxpr", primitives.custom_vjp_call_p: "call_jaxpr"}
 
 
