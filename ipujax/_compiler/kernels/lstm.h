@@ -25,29 +25,36 @@ struct LstmSizes {
 inline void advance_cell(Index hidden, const float* bias, float* gates, float* c, float* h) {
   for (Index j = 0; j < hidden; j += kLanes) {
     Index left = hidden - j;
-    Vector logits[4];
-    UNROLLED for (int gate = 0; gate < 4; gate++) {
-      logits[gate] = load(gates + gate * hidden + j, left) + load(bias + gate * hidden + j, left);
+    Vector own[4];
+    UNROLLED for (Index gate = 0, at = j; gate < 4; gate++, at += hidden) {
+      own[gate] = (load(gates + at, left) + load(bias + at, left)) * (gate == 2 ? 1 : 0.5f);
     }
-    Vector i = sigmoid_of(logits[0]), f = sigmoid_of(logits[1]), g = tanh_of(logits[2]), o = sigmoid_of(logits[3]);
-    Vector values[4] = {i, f, g, o};
-    UNROLLED for (int gate = 0; gate < 4; gate++) store(gates + gate * hidden + j, values[gate], left);
-    store(c + j, f * load(c + j, left) + i * g, left);
+    take_tanh(own);  // sigmoid(x) = (tanh(x / 2) + 1) / 2
+    UNROLLED for (Index gate = 0, at = j; gate < 4; gate++, at += hidden) {
+      if (gate != 2) own[gate] = 0.5f * own[gate] + 0.5f;
+      store(gates + at, own[gate], left);
+    }
+    store(c + j, own[1] * load(c + j, left) + own[0] * own[2], left);
   }
-  for (Index j = 0; h && j < hidden; j += kLanes) {
-    Index left = hidden - j;
-    store(h + j, load(gates + 3 * hidden + j, left) * tanh_of(load(c + j, left)), left);
+  if (!h) return;
+  copy(h, c, hidden);
+  take_tanh(h, hidden);
+  for (Index j = 0, left = hidden; left > 0; j += kLanes, left -= kLanes) {
+    store(h + j, load(gates + 3 * hidden + j, left) * load(h + j, left), left);
   }
 }
 
 // The way back through that step: it writes the logits' gradient, and updates dc. `d_output` may be null.
 inline void reverse_cell(Index hidden, const float* gates, const float* previous_c, const float* d_output,
                          const float* dh, float* dc, float* d_logits) {
-  for (Index j = 0; j < hidden; j += kLanes) {
-    Index left = hidden - j;
-    auto gate = [&](Index which) { return load(gates + which * hidden + j, left); };
-    Vector i = gate(0), f = gate(1), g = gate(2), o = gate(3), old_c = load(previous_c + j, left);
-    Vector squashed = tanh_of(f * old_c + i * g), d_new_h = load(dh + j, left);
+  auto gate = [=](Index which, Index j) { return load(gates + which * hidden + j, hidden - j); };
+  for (Index j = 0, left = hidden; left > 0; j += kLanes, left -= kLanes) {  // the new c, in room that is still free
+    store(d_logits + j, gate(1, j) * load(previous_c + j, left) + gate(0, j) * gate(2, j), left);
+  }
+  take_tanh(d_logits, hidden);
+  for (Index j = 0, left = hidden; left > 0; j += kLanes, left -= kLanes) {
+    Vector i = gate(0, j), f = gate(1, j), g = gate(2, j), o = gate(3, j), old_c = load(previous_c + j, left);
+    Vector squashed = load(d_logits + j, left), d_new_h = load(dh + j, left);
     if (d_output) d_new_h += load(d_output + j, left);
     Vector d_new_c = load(dc + j, left) + d_new_h * o * (1 - squashed * squashed);
     store(d_logits + j, d_new_c * g * i * (1 - i), left);

@@ -77,18 +77,37 @@ inline bool all_zero(const float* values, Index count) {
 }
 
 // tanh(x) = m / (m + 2), where m = exp(2x) - 1. It is good to a few units in the last place, and NaN stays NaN.
-inline Vector tanh_of(Vector x) {
+// Each operation waits for the one before, so four vectors go side by side.
+inline void take_tanh(Vector (&x)[4]) {
   constexpr float kFlat = 10, kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   constexpr float kRounder = 12582912;  // adding 1.5 * 2^23 leaves a whole number, in the lowest bits
-  x = x > kFlat ? Vector{} + kFlat : x;
-  x = x < -kFlat ? Vector{} - kFlat : x;
-  // 2x = n ln 2 + r, with r small enough for a short Taylor series.
-  Vector shifted = x * (2 * kLog2E) + kRounder, n = shifted - kRounder;
-  Vector r = 2 * x - n * kLn2High - n * kLn2Low;
-  Vector series = 1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)))));
-  Vector power = (Vector)(((VectorBits)shifted + 127) << 23);  // 2^n
-  Vector m = power * (r + r * r * series) + (power - 1);
-  return m / (m + 2);
+  constexpr float kTaylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f};
+  Vector shifted[4], r[4], series[4];
+  UNROLLED for (int i = 0; i < 4; i++) {
+    x[i] = x[i] > kFlat ? Vector{} + kFlat : x[i];
+    x[i] = x[i] < -kFlat ? Vector{} - kFlat : x[i];
+    shifted[i] = x[i] * (2 * kLog2E) + kRounder;
+  }
+  UNROLLED for (int i = 0; i < 4; i++) {  // 2x = n ln 2 + r, with r small enough for a short Taylor series
+    Vector n = shifted[i] - kRounder;
+    r[i] = 2 * x[i] - n * kLn2High - n * kLn2Low;
+    series[i] = Vector{} + 1 / 5040.f;
+  }
+  UNROLLED for (int term = 0; term < 5; term++) {
+    UNROLLED for (int i = 0; i < 4; i++) series[i] = series[i] * r[i] + kTaylor[term];
+  }
+  UNROLLED for (int i = 0; i < 4; i++) {
+    Vector power = (Vector)(((VectorBits)shifted[i] + 127) << 23);  // 2^n
+    Vector m = power * (r[i] + r[i] * r[i] * series[i]) + (power - 1);
+    x[i] = m / (m + 2);
+  }
 }
 
-inline Vector sigmoid_of(Vector x) { return 0.5f * tanh_of(0.5f * x) + 0.5f; }
+inline void take_tanh(float* values, Index count) {
+  for (; count > 0; values += 4 * kLanes, count -= 4 * kLanes) {
+    Vector x[4];
+    UNROLLED for (int i = 0; i < 4; i++) x[i] = load(values + i * kLanes, count - i * kLanes);
+    take_tanh(x);
+    UNROLLED for (int i = 0; i < 4; i++) store(values + i * kLanes, x[i], count - i * kLanes);
+  }
+}
