@@ -152,9 +152,7 @@ struct KernelGradient {
       Range taps = Range{0, n.taps()}.part(item / panels % slices, slices);
       for (Index which = own.begin; which < own.end; which++) {
         auto [padded, pixels] = blocks.read(a.images, which, member);
-        for (Index i = 0; i < pixels.size(); i++) {
-          d_output.set_row(i, a.d_output + (pixels.begin + i) * n.features + column);
-        }
+        d_output.set_rows(a.d_output + pixels.begin * n.features + column, pixels.size(), n.features);
         multiply({padded, blocks.tap_offsets, blocks.pixel_offsets, pixels.size()}, taps, d_output,
                  {sum, n.features, which == own.begin ? Mode::kSet : Mode::kAdd});
       }

@@ -56,10 +56,13 @@ struct Panels {
     return workspace.table(width, [this](Index j) { return j / panel_width * stride + j % panel_width; });
   }
 
-  void set_row(Index row, const float* values, float factor = 1) const {
+  // Lanes past the width reach no result. So if `beyond` more floats may be read, they need not be masked out.
+  void set_row(Index row, const float* values, float factor = 1, Index beyond = 0) const {
     float* to = data + row * panel_width;
     for (Index first = 0, end = width, step = panel_width, next = stride; first < end; first += step, to += next) {
-      for (Index j = 0; j < step; j += kLanes) store(to + j, factor * load(values + first + j, end - first - j));
+      for (Index j = first; j < first + step; j += kLanes) {
+        store(to + j - first, factor * load(values + j, end + beyond - j));
+      }
     }
   }
 
@@ -67,7 +70,7 @@ struct Panels {
   void set_rows(const float* values, Index rows, Index apart, float factor = 1) const {
     for (Index row = 0; row < rows; row++, values += apart) {
       for (Index j = 0; j < width; j += kLineFloats) __builtin_prefetch(values + 4 * apart + j);
-      set_row(row, values, factor);
+      set_row(row, values, factor, (rows - 1 - row) * apart);
     }
   }
 

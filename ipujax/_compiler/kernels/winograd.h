@@ -76,7 +76,7 @@ struct Tiles {
         down(divide_up(n.down.output, kTile)),
         across(divide_up(n.across.output, kTile)),
         count(n.images * down * across),
-        most_in_block(std::min<Index>(count, 24)),
+        most_in_block(std::min<Index>(count, 36)),
         blocks(divide_up(count, most_in_block)),
         plane(most_in_block * std::max(n.channels, n.features) + kLineFloats),
         zeros(workspace.take(std::max(n.channels, n.features))) {
