@@ -16,6 +16,7 @@ from ipujax._runtime.state.update_rule import Arrays
 from ipujax._util.hosts import merged
 
 _LEAST_BYTES = 32 * 2**20  # the allocator reuses smaller blocks itself
+_FEW_BYTES = 2**16  # aligning a copy of so few takes longer than the second copy that it would save
 _slice = jax.jit(jax.lax.slice, static_argnums=(1, 2))  # outside `jit` the bounds would be uploaded
 
 
@@ -53,7 +54,9 @@ def on_devices(array: jax.Array | np.ndarray, sharding: jax.sharding.Sharding) -
 
 
 def _private(array: np.ndarray) -> np.ndarray:
-    return np.asarray(array if isinstance(array, OwnRows) and array.flags.c_contiguous else OwnRows.of(array))
+    if isinstance(array, OwnRows) and array.flags.c_contiguous:
+        return np.asarray(array)
+    return np.array(array, order="C") if array.nbytes <= _FEW_BYTES else np.asarray(OwnRows.of(array))
 
 
 def _part(array: jax.Array, region: Region) -> jax.Array:

@@ -20,7 +20,7 @@ def pack_frozen(shapes: Sequence[jax.ShapeDtypeStruct], banding: Banding, used: 
     used = [set(own) for own in used]
     for position in sorted(set(range(len(shapes))).difference(*used)):
         min(used, key=lambda own: bytes_of(shapes[i] for i in own)).add(position)
-    return Packing(shapes, banding, used)
+    return Packing(shapes, banding, used, stays_in_rows=True)
 
 
 def buffer_spec(packing: Packing) -> jax.P:

@@ -2,10 +2,11 @@
 
 All devices run one program, so each allocates every buffer. The device with the most weights gives the
 buffers their sizes, and the others pour their arrays into the same ones, so nothing is padded beyond
-the fullest device. An array that has a buffer to itself, as all do when stages are alike, is read
-without a copy.
+the fullest device.
 
 A buffer has a row for each device's part of its arrays, which is the shape `all_to_all` exchanges.
+One that holds a like array on every device, as all do when stages are alike, takes that array's own
+shape between the exchanges. Jobs then read it and add to it without a copy.
 """
 
 from collections import defaultdict
@@ -99,15 +100,21 @@ class Packing:
         shapes: All arrays, or their bands.
         banding: Which of them are bands.
         used: For each device, the positions of the arrays it uses.
+        stays_in_rows: Whether the buffers are stored as they are, rather than filled by `gather`.
     """
 
     def __init__(
-        self, shapes: Sequence[jax.ShapeDtypeStruct], banding: Banding, used: Sequence[Collection[int]]
+        self,
+        shapes: Sequence[jax.ShapeDtypeStruct],
+        banding: Banding,
+        used: Sequence[Collection[int]],
+        stays_in_rows: bool = False,
     ) -> None:
         self.shapes, self.banding, self.devices = shapes, banding, len(used)
         self.shares = [Share(shape.shape, self.devices, axis) for shape, axis in zip(shapes, banding.axes, strict=True)]
         self.buffers: list[jax.ShapeDtypeStruct] = []
         self.extents: list[dict[int, list[Extent]]] = [{} for _ in used]
+        self._alike: dict[int, Share] = {}  # for the buffers that have their arrays' shape
         if self.devices == 1:
             for buffer, position in enumerate(sorted(used[0])):
                 self.buffers.append(shapes[position])
@@ -115,6 +122,22 @@ class Packing:
             return
         for dtype in dict.fromkeys(shape.dtype for shape in shapes):
             self._pack(dtype, [sorted(i for i in own if shapes[i].dtype == dtype) for own in used])
+        if not stays_in_rows:
+            self._reshape_alike()
+
+    def _reshape_alike(self) -> None:
+        held: dict[int, set[Share | None]] = defaultdict(set)
+        for position, extents in (pair for own in self.extents for pair in own.items()):
+            for buffer, start, stop in extents:
+                is_alone = len(extents) == 1 and stop - start == self.buffers[buffer].shape[1]
+                held[buffer].add(self.shares[position] if is_alone else None)
+        for buffer, (share, *others) in held.items():
+            if share and not others:
+                self._alike[buffer] = share
+                self.buffers[buffer] = self.buffers[buffer].update(shape=share.shape)
+
+    def _is_whole(self, extents: list[Extent]) -> bool:
+        return self.devices == 1 or any(extent.buffer in self._alike for extent in extents)
 
     def _pack(self, dtype: np.dtype, used: list[list[int]]) -> None:
         sizes = [share.row_size for share in self.shares]
@@ -134,7 +157,7 @@ class Packing:
 
     def read(self, buffers: Sequence[jax.Array], device: int, position: int) -> jax.Array:
         extents = self.extents[device][position]
-        if self.devices == 1:
+        if self._is_whole(extents):
             return buffers[extents[0].buffer]
         if not extents:
             return jnp.zeros_like(self.shapes[position])
@@ -144,7 +167,7 @@ class Packing:
     def merge(self, buffers: Arrays, device: int, position: int, array: jax.Array, how: Merge) -> Arrays:
         """The buffers with `how(old, array)`, which works element by element, in place of one old array."""
         buffers, extents = list(buffers), self.extents[device][position]
-        if self.devices == 1:
+        if self._is_whole(extents):
             buffers[extents[0].buffer] = how(buffers[extents[0].buffer], array)
             return buffers
         rows, done = self.shares[position].to_rows(array), 0
@@ -170,13 +193,15 @@ class Packing:
                     contents[buffer][device].append((start, row[done : done + stop - start]))
                     done += stop - start
         buffers = []
-        for shape, rows in zip(self.buffers, contents, strict=True):
-            flat = []
+        for buffer, (shape, rows) in enumerate(zip(self.buffers, contents, strict=True)):
+            flat, share = [], self._alike.get(buffer)
+            width = share.row_size if share else shape.shape[1]
             for row_parts in rows:
                 flat += [part for _, part in sorted(row_parts, key=lambda item: item[0])]
-                if spare := shape.shape[1] - sum(part.size for _, part in row_parts):
+                if spare := width - sum(part.size for _, part in row_parts):
                     flat.append(jnp.zeros(spare, shape.dtype))
-            buffers.append(_exchange(jnp.concatenate(flat).reshape(shape.shape)))
+            exchanged = _exchange(jnp.concatenate(flat).reshape(self.devices, width))
+            buffers.append(share.from_rows(exchanged) if share else exchanged)
         return buffers
 
     def scatter(self, buffers: Sequence[jax.Array]) -> list[jax.Array]:
@@ -184,7 +209,7 @@ class Packing:
         if self.devices == 1:
             used = dict(zip(self.extents[0], buffers, strict=True))
             return [used[i] if i in used else jnp.zeros_like(shape) for i, shape in enumerate(self.shapes)]
-        buffers = [_exchange(buffer) for buffer in buffers]
+        buffers = [_exchange(self._alike[i].to_rows(own) if i in self._alike else own) for i, own in enumerate(buffers)]
         parts = []
         for position, share in enumerate(self.shares):
             rows = [

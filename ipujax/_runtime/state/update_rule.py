@@ -113,7 +113,8 @@ class UpdateRule:
         figures["grad_norm"] = optax.tree.norm(gradients)
         figures |= {name: each.value for name, each in injected(new.optimizer, {*figures, *RESERVED_NAMES}).items()}
 
-        finite = all_finite((figures["loss"], gradients)) & _stayed_finite(new.model_state, old.model_state)
+        finite = all_finite(figures["loss"]) & _stayed_finite(new.model_state, old.model_state)
+        finite &= _unless_known(jnp.isfinite(figures["grad_norm"]), lambda: all_finite(gradients))
         skipped = jnp.asarray(False)
         if self.loss_scale is not None and old.scale is not None:
             scale = self.loss_scale.adjust(old.scale, finite, outcome.gradients if program.uses_float16 else [])
@@ -219,8 +220,12 @@ def _stayed_finite(new: Tree, old: Tree) -> jax.Array:
     def closely() -> jax.Array:
         return jnp.array([(jnp.isfinite(a) | ~jnp.isfinite(b)).all() for a, b in floats], bool).all()
 
-    # A finite sum settles it, and is much quicker than a test of each element.
-    return jax.lax.cond(all_finite([a.sum() for a, _ in floats]), lambda: jnp.asarray(True), closely)
+    return _unless_known(all_finite([a.sum() for a, _ in floats]), closely)
+
+
+def _unless_known(sum_is_finite: jax.Array, test: Callable[[], jax.Array]) -> jax.Array:
+    """A finite sum shows that its terms are finite, much sooner than a test of each. Another may have overflowed."""
+    return jax.lax.cond(sum_is_finite, lambda: jnp.asarray(True), test)
 
 
 def _choose(condition: jax.Array, first: Tree, second: Tree) -> Tree:
