@@ -20,9 +20,19 @@ from ipujax._compiler.kernels.dense import add_by_kernel, fits_gradient_kernel, 
 from ipujax._compiler.kernels.library import Kernels, load_kernels
 from ipujax._compiler.marks import runs_in_segments
 from ipujax._compiler.phases.terms import find_terms
-from ipujax._compiler.program import constant_zeros, is_zero
+from ipujax._compiler.program import PhaseCode, constant_zeros, is_zero
 from ipujax._compiler.stacks.layer import Layer
-from ipujax._compiler.tracing.equations import FlatJaxpr, Rule, bind, nested, read, run, scan_operands, shape_of
+from ipujax._compiler.tracing.equations import (
+    FlatJaxpr,
+    Rule,
+    bind,
+    nested,
+    read,
+    run,
+    scan_operands,
+    shape_of,
+    stacked_results,
+)
 from ipujax._compiler.tracing.flattening import flatten
 
 Arrays = list[jax.Array]
@@ -167,6 +177,12 @@ class InPlace:
         for i in sorted(totals.keys() - terms.values()):
             totals[i].add(*read(values, [body.outputs[i]]))
         return [jnp.zeros(()) if i in totals else read(values, [atom])[0] for i, atom in enumerate(body.outputs)]
+
+
+def adds_layer_by_layer(code: PhaseCode) -> bool:
+    """Whether one of its scans will carry a total."""
+    equations, terms = find_terms(code.equations, code.outputs, code.gradients)
+    return any(var in terms for scan in filter(_is_plain_scan, equations) for var in stacked_results(scan))
 
 
 def _is_plain_scan(equation: JaxprEqn) -> bool:

@@ -24,6 +24,7 @@ from ipujax._compiler.tracing.equations import (
     run,
     scan_operands,
     shape_of,
+    stacked_results,
     variables,
 )
 from ipujax._compiler.tracing.flattening import flatten, trace
@@ -46,7 +47,7 @@ def shrink_scan_stashes(flat: FlatJaxpr) -> FlatJaxpr:
         if not _are_variables(atoms := scan_operands(reader, reader.invars).stacked):
             continue
         stacked = set(variables(atoms))
-        maker = next((scan for scan in scans[:index] if not stacked.isdisjoint(_stacked_results(scan))), None)
+        maker = next((scan for scan in scans[:index] if not stacked.isdisjoint(stacked_results(scan))), None)
         if maker and (plan := _plan(maker, stacked, {*variables(reader.invars), *flat.inputs})).replaced:
             plans[id(reader)] = plan
     if not plans:
@@ -70,13 +71,9 @@ def _are_variables(atoms: list[Atom]) -> bool:
     return len(variables(atoms)) == len(atoms)
 
 
-def _stacked_results(scan: JaxprEqn) -> list[Var]:
-    return list(scan.outvars[len(scan_operands(scan, scan.invars).carry) :])
-
-
 def _plan(maker: JaxprEqn, wanted: Collection[Var], at_hand: Collection[Var]) -> _Rebuilding:
     """It rebuilds only from what is `at_hand` anyway, so the stash can only shrink."""
-    body, results = flatten(maker.params["jaxpr"], final=True), _stacked_results(maker)
+    body, results = flatten(maker.params["jaxpr"], final=True), stacked_results(maker)
     outer, inner = scan_operands(maker, maker.invars), scan_operands(maker, body.inputs)
     made = zip(body.outputs[len(inner.carry) :], results, strict=True)
     kept = {var: stack for var, stack in made if isinstance(var, Var) and stack in wanted}

@@ -169,6 +169,10 @@ def scan_operands(equation: JaxprEqn, operands: Sequence[T]) -> ScanOperands[T]:
     return ScanOperands(list(operands[: end - carried]), list(operands[end - carried : end]), list(operands[end:]))
 
 
+def stacked_results(scan: JaxprEqn) -> list[Var]:
+    return list(scan.outvars[len(scan_operands(scan, scan.invars).carry) :])
+
+
 def nested(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     """Every equation inside this one's loops, branches and calls."""
     for jaxpr in jaxprs_in_params(equation.params):

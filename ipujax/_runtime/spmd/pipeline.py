@@ -5,8 +5,10 @@ Collectives stay outside the switch, since devices take different branches.
 """
 
 from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from operator import itemgetter
 from typing import NamedTuple, cast
 
 import chex
@@ -16,6 +18,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from ipujax._compiler.phases.in_place import adds_layer_by_layer
 from ipujax._compiler.program import StagedProgram
 from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.traced import Role
@@ -43,6 +46,12 @@ class Carry(NamedTuple):
     waiting: Waiting
     totals: Arrays
     tallies: Residents  # all the others, of every device. Only those of a device's own stages mean anything there.
+
+
+class Given(NamedTuple):
+    micro_batch: jax.Array
+    weights: Arrays
+    frozen: Arrays
 
 
 class Pipeline:
@@ -108,7 +117,8 @@ class Pipeline:
         # With one tick, XLA gains from seeing that the micro-batch's number is a constant. `announce` would hide that.
         is_named = platform == "cpu" and len(table) > 1
 
-        def run_job(phases: tuple[Phase, ...], carry: Carry, micro_batch: jax.Array) -> Carry:
+        def run_job(phases: tuple[Phase, ...], carry: Carry, given: Given) -> Carry:
+            micro_batch, weights, frozen = given
             micro_batch = announce(label_of(phases), micro_batch) if phases and is_named else micro_batch
             waiting, loads = carry.waiting, (link for own in phases for link in self.program.phases[own].loads)
             links = {link: self.links.load(waiting, link, micro_batch) for link in loads if link.source not in phases}
@@ -122,10 +132,12 @@ class Pipeline:
             return Carry(waiting, buffers[Tally.TOTAL], {own: workspace.residents[own] for own in carry.tallies})
 
         branches = [partial(run_job, phases) for phases in kinds]
+        has_stacked_totals = any(map(adds_layer_by_layer, self.program.phases.values()))
+        choose = _switch_by_loops if has_stacked_totals and len(kinds) > 1 else jax.lax.switch
 
         def lane(carry: Carry, job: jax.Array) -> tuple[Carry, None]:
             kind, micro_batch = job
-            return jax.lax.switch(kind, branches, carry, micro_batch), None
+            return choose(kind, branches, carry, Given(micro_batch, weights, frozen)), None
 
         def tick(carry: Carry, row: tuple[jax.Array, ...]) -> tuple[Carry, None]:
             jobs, arrivals = row
@@ -210,6 +222,21 @@ class _Packed(Workspace):
     def merge(self, total: Resident, array: jax.Array, how: Merge) -> None:
         device, use, position = total
         self._buffers[use] = self._packings[use].merge(self._buffers[use], device, position, array, how)
+
+
+def _switch_by_loops(
+    index: jax.Array, branches: Sequence[Callable[[Carry, Given], Carry]], carry: Carry, given: Given
+) -> Carry:
+    """Each branch is a loop that runs once or never. In a real branch, XLA may copy a scan's carry at every step."""
+
+    def once(branch: Callable[[Carry, Given], Carry], state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
+        is_due, carry = state
+        tied, is_due = jax.lax.optimization_barrier((given, is_due))  # or XLA would move work out of the loop
+        return ~is_due, branch(carry, tied)
+
+    for number, branch in enumerate(branches):
+        _, carry = jax.lax.while_loop(itemgetter(0), partial(once, branch), (index == number, carry))
+    return carry
 
 
 def _record_of(values: list[jax.Array]) -> Record:
