@@ -46,7 +46,7 @@ def main() -> None:
     for name, layout in LAYOUTS.items():
         make = partial(ipujax.Trainer, optimizer=optax.adam(1e-5), micro_batches=MICRO_BATCHES, layout=layout)
         trainers = {"plain": make(list(zip(*stacks, strict=True)), written_out), "scan": make(stacks, scanned)}
-        np.testing.assert_allclose(*(own.step(x)["loss"] for own in trainers.values()), rtol=1e-4)
+        np.testing.assert_allclose(trainers["scan"].step(x)["loss"], trainers["plain"].step(x)["loss"], rtol=1e-4)
         seconds = median_seconds({key: partial(own.step, x) for key, own in trainers.items()}, rounds, calls=1)
         peaks = {key: own.plan(x).peak_bytes for key, own in trainers.items()}
         print(

@@ -64,13 +64,14 @@ def check(loss_fn, count, reduction, **layout):
         (mean_loss, 4, "sum", {"replicas": 2, "recompute": True}),
         (weighted_loss, 8, "running_mean", {"schedule": "zero_bubble"}),
         (weighted_loss, 8, "mean", {"schedule": "1f1b"}),
+        (weighted_loss, 4, "running_mean", {"executor": "spmd"}),
     ],
 )
-def test_a_kernel_adds_the_gradient_of_each_weight_that_is_used_once(loss_fn, count, reduction, layout, monkeypatch):
+def test_a_kernel_adds_each_use_of_a_weight_to_its_total(loss_fn, count, reduction, layout, monkeypatch):
     shapes, call = [], Kernels.call
     monkeypatch.setattr(Kernels, "call", lambda *args, **options: shapes.extend(args[4]) or call(*args, **options))
-    check(loss_fn, count, reduction, executor="mpmd", **layout)
-    assert sorted(shapes) == [(130, 140), (140, 3, 100), (290, 300)]
+    check(loss_fn, count, reduction, **{"executor": "mpmd"} | layout)
+    assert sorted(shapes) == [(130, 140), (140, 3, 100), (290, 290), (290, 290), (290, 300)]
 
 
 @pytest.mark.promotes

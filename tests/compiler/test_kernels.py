@@ -1,6 +1,7 @@
 """Each kernel against the JAX code that defines it. CI also runs this file under AddressSanitizer."""
 
 import platform
+import re
 from functools import partial
 
 import jax
@@ -9,11 +10,12 @@ import numpy as np
 import pytest
 
 from ipujax._compiler.fusible import fusible, keeping_fusibles
-from ipujax._compiler.kernels.dense import add_by_dense_kernel
+from ipujax._compiler.kernels.dense import add_by_kernel, multiply_by_kernel
 from ipujax._compiler.kernels.library import load_kernels
 from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.tracing.equations import bind, read, run
 from ipujax._compiler.tracing.flattening import trace
+from ipujax._compiler.tracing.layer import Layer
 from ipujax.nn import _passes
 
 EXTREMES = [np.nan, np.inf, -np.inf]
@@ -21,7 +23,7 @@ CONVOLVE = partial(jax.lax.conv_general_dilated, padding="SAME", dimension_numbe
 FLUSHED = 4 * np.finfo("f4").tiny  # XLA flushes subnormal terms to zero, and a gradient may vanish that far
 
 
-def by_kernels(function, operands, threads, calls):
+def by_kernels(function, operands, threads, calls, kind=""):
     leaves, tree = jax.tree.flatten(operands)
     with keeping_fusibles(True):
         flat = trace(lambda *leaves: jax.tree.leaves(function(tree.unflatten(leaves))), leaves, final=True)
@@ -36,14 +38,14 @@ def by_kernels(function, operands, threads, calls):
         # Also the shapes for which JAX would be chosen, as the quicker or smaller.
         patch.setattr("ipujax._compiler.kernels.convolution._is_worthwhile", lambda _: True)
         lowered = jax.jit(rewritten).lower(*leaves)
-    assert lowered.as_text().count("custom_call @ipujax_") >= calls
+    assert len(re.findall(rf"custom_call @ipujax_[0-9a-f]+_{kind}", lowered.as_text())) >= calls
     return lowered.compile()(*leaves)
 
 
-def check(function, operands, calls=1, tolerance=2e-5):
+def check(function, operands, calls=1, tolerance=2e-5, kind=""):
     """The same bits on any number of threads, and JAX's values, with its NaNs and infinities in the same places."""
     expected = jax.jit(function)(operands)
-    one, *more = (by_kernels(function, operands, threads, calls) for threads in (1, 2, 3))
+    one, *more = (by_kernels(function, operands, threads, calls, kind) for threads in (1, 2, 3))
     for got, wanted, *others in zip(one, jax.tree.leaves(expected), *more, strict=True):
         assert got.dtype == wanted.dtype
         got, wanted = np.asarray(got, "f4"), np.asarray(wanted, "f4")
@@ -51,7 +53,7 @@ def check(function, operands, calls=1, tolerance=2e-5):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * largest + FLUSHED, strict=True)
         for other in others:
             np.testing.assert_array_equal(np.asarray(other, "f4"), got)
-    return expected
+    return one
 
 
 def check_lstm(random, steps, rows, features, hidden, spoil=lambda given: given):
@@ -174,30 +176,99 @@ def test_convolutions_on_extreme_inputs(extreme, stride):
     check(with_gradients(convolve), (images, kernel, d_output[:, : -(-9 // stride), : -(-7 // stride)]), calls=3)
 
 
-def check_dense_gradient(random, rows, height, width, kept, added, extreme=None):
-    left, right, total = (
-        random.normal(size=size).astype("f4") for size in ((rows, height), (rows, width), (height, width))
-    )
-    if extreme is not None:
-        left[0, 5] = right[-1, -1] = total[7, 3] = extreme
-    [product] = jax.make_jaxpr(lambda x, y: jax.lax.dot_general(x, y, (((0,), (0,)), ((), ()))))(left, right).eqns
+SAME = partial(CONVOLVE, window_strides=(1, 1))
 
-    def on(threads):
+
+def convolution_operands(random, shape, features, convolve=SAME):
+    images, kernel = (random.normal(size=size).astype("f4") for size in (shape, (3, 3, shape[-1], features)))
+    return images, kernel, random.normal(size=jax.eval_shape(convolve, images, kernel).shape).astype("f4")
+
+
+def check_winograd(random):
+    channels, features = random.permutation([random.choice([16, 32]), random.choice([16, 32, 48, 80])]).tolist()
+    height, width = random.choice([10, 11, 13, 16, 23], 2).tolist()
+    convolve = partial(SAME, padding=random.choice([-1, 0, 1, 1, 2, 3], (2, 2)).tolist())
+    operands = convolution_operands(random, (random.choice([17, 30]), height, width, channels), features, convolve)
+    check(with_gradients(convolve), operands, calls=3, tolerance=5e-6, kind="winograd")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_winograd_and_its_gradients_on_odd_shapes(seed):
+    check_winograd(np.random.default_rng(seed))
+
+
+@pytest.mark.parametrize("spoiled", range(3), ids=["images", "kernel", "gradient"])
+def test_winograd_keeps_nan_and_infinities_where_they_belong(spoiled):
+    for extreme in (*EXTREMES, 1e37):  # the last overflows only in Winograd's transforms
+        operands = convolution_operands(np.random.default_rng(0), (4, 9, 11, 16), 16)
+        operands[spoiled][1, 1, 2, 3] = extreme
+        check(with_gradients(SAME), operands, calls=3, kind="winograd")
+
+
+def test_winograd_gives_exact_zeros_for_a_window_of_zeros():
+    """A blank background must not open a ReLU."""
+    random = np.random.default_rng(0)
+    images, kernel, d_output = convolution_operands(random, (4, 14, 13, 16), 32)
+    images, d_output = (each * (random.random((4, 14, 13, 1)) < 0.1) for each in (images, d_output))
+    output, d_images, _ = check(with_gradients(SAME), (images, kernel, d_output), calls=3, kind="winograd")
+    for got, given in ((output, images), (d_images, d_output)):
+        is_blank = SAME(np.abs(given), np.ones((3, 3, given.shape[-1], 1), "f4"))[..., 0] == 0
+        assert 0.2 < is_blank.mean(dtype="f4") < 0.8
+        np.testing.assert_array_equal(~np.any(got, -1), is_blank)
+
+
+def test_the_highest_precision_keeps_an_outlier_from_its_neighbours():
+    images, kernel, d_output = convolution_operands(np.random.default_rng(0), (4, 12, 12, 16), 16)
+    images[0, 0, 0, 0] = 1e9
+    exact = with_gradients(partial(SAME, precision="highest"))
+    output, *_ = by_kernels(exact, (images, kernel, d_output), 2, 3, kind="(?:convolution|kernel_gradient)")
+    np.testing.assert_allclose(output[0, 2:], SAME(images, kernel)[0, 2:], atol=1e-4)
+
+
+def on_any_threads(function, *arrays):
+    """Its result, which has the same bits on all."""
+    results = []
+    for threads in (1, 2, 3):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(kernels := load_kernels(), "threads", threads)
-            add = jax.jit(lambda *arrays: add_by_dense_kernel(kernels, product, *arrays))
-            return np.asarray(add([left, right], total, np.float32(kept), np.float32(added)))
+            results.append(np.asarray(jax.jit(partial(function, kernels))(*arrays)))
+        np.testing.assert_array_equal(results[-1], results[0])
+    return results[0]
 
+
+def product_of(left, right, axes):
+    [equation] = jax.make_jaxpr(lambda x, y: jax.lax.dot_general(x, y, (axes, ((), ()))))(left, right).eqns
+    return equation
+
+
+def check_dense_gradient(random, rows, height, width, kept, added, extreme=None):
+    left, right, totals = (
+        random.normal(size=size).astype("f4") for size in ((rows, height), (rows, width), (2, 3, height, width))
+    )
+    if extreme is not None:
+        left[0, 5] = right[-1, -1] = totals[1, 2, 7, 3] = extreme
+    product = product_of(left, right, ((0,), (0,)))
+
+    def add(kernels, operands, totals, numbers, *factors):
+        return add_by_kernel(kernels, product, operands, Layer(totals, numbers), *factors).stack
+
+    got = on_any_threads(add, [left, right], totals, (1, 2), np.float32(kept), np.float32(added))
+    expected = totals.astype(float)
     with np.errstate(invalid="ignore"):
-        expected = kept * total.astype(float) + added * np.einsum("ki,kj", left.astype(float), right.astype(float))
-    np.testing.assert_allclose(one := on(1), expected, rtol=0, atol=1e-5 * rows**0.5)
-    for threads in (2, 3):
-        np.testing.assert_array_equal(on(threads), one)
+        expected[1, 2] = kept * expected[1, 2] + added * np.einsum("ki,kj", left.astype(float), right.astype(float))
+    np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * rows**0.5)
 
 
 @pytest.mark.parametrize(
     ("sizes", "kept", "added"),
-    [((1, 128, 128), 0, 1), ((7, 193, 769), 1, 1), ((257, 389, 131), 2 / 3, 1 / 3), ((600, 129, 1550), 1, 0.25)],
+    [
+        ((1, 128, 128), 0, 1),
+        ((7, 193, 769), 1, 1),
+        ((257, 389, 131), 2 / 3, 1 / 3),
+        ((600, 129, 1550), 1, 0.25),
+        ((33, 1700, 10), 0.5, 0.5),
+        ((33, 3, 5500), 0.5, 0.5),
+    ],
 )
 def test_a_dense_gradient_on_odd_shapes(sizes, kept, added):
     check_dense_gradient(np.random.default_rng(0), *sizes, kept, added)
@@ -208,6 +279,36 @@ def test_a_dense_gradient_on_extreme_inputs(extreme):
     check_dense_gradient(np.random.default_rng(1), 5, 131, 133, 0.5, 0.5, extreme)
 
 
+def check_dense_product(random, rows, depth, width, is_transposed, extreme=None):
+    x, stack = (random.normal(size=size).astype("f4") for size in ((rows, depth), (3, depth, width)))
+    if extreme is not None:  # a row's first weight is read along with the end of the row before
+        x[0, 5] = stack[2, 7, 0] = stack[1, -1, -1] = extreme
+    with np.errstate(invalid="ignore"):
+        expected = np.einsum("ik,kj", x.astype(float), stack[2].astype(float))
+    stack = stack.swapaxes(1, 2) if is_transposed else stack
+    product = product_of(x, stack[0], ((1,), (int(is_transposed),)))
+    got = on_any_threads(lambda kernels, x, *at: multiply_by_kernel(kernels, product, x, Layer(*at)), x, stack, (2,))
+    np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * depth**0.5)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("sizes", [(1, 128, 128), (7, 257, 769), (601, 131, 127), (33, 1703, 10), (13, 3, 5501)])
+def test_a_product_with_one_layer_of_a_stack_on_odd_shapes(sizes, is_transposed):
+    check_dense_product(np.random.default_rng(0), *sizes, is_transposed)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("extreme", EXTREMES)
+def test_a_product_on_extreme_inputs(extreme, is_transposed):
+    check_dense_product(np.random.default_rng(1), 5, 131, 133, is_transposed, extreme)
+
+
+def test_a_thin_layer_goes_to_the_kernel():
+    random = np.random.default_rng(0)
+    operands = [random.normal(size=size).astype("f4") for size in ((2, 3, 2000), (2000, 10))]
+    check(lambda pair: jnp.dot(*pair), operands, kind="dense_product")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else ["-O1"])
 def test_narrower_vectors(flags, monkeypatch):
@@ -216,3 +317,5 @@ def test_narrower_vectors(flags, monkeypatch):
         check_convolution(np.random.default_rng(seed))
     check_lstm(np.random.default_rng(0), 70, 19, 37, 21)
     check_dense_gradient(np.random.default_rng(0), 257, 389, 777, 0.5, 0.5)
+    check_dense_product(np.random.default_rng(0), 33, 259, 131, True)
+    check_winograd(np.random.default_rng(0))

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from ipujax._compiler.kernels.library import Kernels
-from ipujax._compiler.stacks.layer import Layer
 from ipujax._compiler.tracing.equations import shape_of
+from ipujax._compiler.tracing.layer import Layer
 from ipujax._compiler.tracing.row_products import as_matrices, as_row_product, contracts_rows
 
 _MOST_ROWS = 1024  # with more, copying a layer out of its stack takes next to nothing of the time

@@ -21,7 +21,6 @@ from ipujax._compiler.kernels.library import Kernels, load_kernels
 from ipujax._compiler.marks import runs_in_segments
 from ipujax._compiler.phases.terms import find_terms
 from ipujax._compiler.program import PhaseCode, constant_zeros, is_zero
-from ipujax._compiler.stacks.layer import Layer
 from ipujax._compiler.tracing.equations import (
     FlatJaxpr,
     Rule,
@@ -34,8 +33,10 @@ from ipujax._compiler.tracing.equations import (
     stacked_results,
 )
 from ipujax._compiler.tracing.flattening import flatten
+from ipujax._compiler.tracing.layer import Layer
 
 Arrays = list[jax.Array]
+_Carry = tuple[Arrays, Arrays]  # the scan's own, and the totals
 
 
 @dataclass(eq=False)
@@ -114,7 +115,8 @@ class InPlace:
         return load_kernels() if fits and self.may_use_kernels else None
 
     def _has_product_for_kernel(self, scan: JaxprEqn) -> bool:
-        stacked = {shape_of(atom).shape[1:] for atom in scan_operands(scan, scan.invars).stacked}
+        stacks = [shape_of(atom).shape for atom in scan_operands(scan, scan.invars).stacked]
+        stacked = {shape[axes:] for shape in stacks for axes in range(1, len(shape))}
         weights = {shape_of(inner.invars[1]).shape for inner in filter(fits_product_kernel, nested(scan))}
         return self._kernels_if(not stacked.isdisjoint(weights)) is not None
 
@@ -142,7 +144,7 @@ class InPlace:
         by_layer = {i: total for i, total in totals.items() if i >= len(start)}
         carried = list(dict.fromkeys(by_layer.values()))
 
-        def step(carry: tuple[Arrays, Arrays], inputs: tuple[jax.Array, Arrays]) -> tuple[object, Arrays]:
+        def step(carry: _Carry, inputs: tuple[jax.Array, Arrays]) -> tuple[_Carry, Arrays]:
             (state, sums), (number, xs) = carry, inputs
             inner = {
                 total: replace(total, layer=Layer(array, (*total.layer.numbers, number)))

@@ -12,8 +12,8 @@ from ipujax._compiler.rewrites.blocks import multiply_in_blocks, transposes_much
 from ipujax._compiler.rewrites.convolution import convolve
 from ipujax._compiler.rewrites.dense_gradients import is_quicker_transposed, multiply_transposed
 from ipujax._compiler.rewrites.partials import PARTIAL_SUM_SCOPE
-from ipujax._compiler.stacks.layer import Layer
 from ipujax._compiler.tracing.equations import Rule
+from ipujax._compiler.tracing.layer import Layer
 from ipujax._compiler.tracing.walk import replacing
 
 

@@ -8,7 +8,6 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from operator import itemgetter
 from typing import NamedTuple, cast
 
 import chex
@@ -48,7 +47,7 @@ class Carry(NamedTuple):
     tallies: Residents  # all the others, of every device. Only those of a device's own stages mean anything there.
 
 
-class Given(NamedTuple):
+class JobInputs(NamedTuple):
     micro_batch: jax.Array
     weights: Arrays
     frozen: Arrays
@@ -117,7 +116,7 @@ class Pipeline:
         # With one tick, XLA gains from seeing that the micro-batch's number is a constant. `announce` would hide that.
         is_named = platform == "cpu" and len(table) > 1
 
-        def run_job(phases: tuple[Phase, ...], carry: Carry, given: Given) -> Carry:
+        def run_job(phases: tuple[Phase, ...], carry: Carry, given: JobInputs) -> Carry:
             micro_batch, weights, frozen = given
             micro_batch = announce(label_of(phases), micro_batch) if phases and is_named else micro_batch
             waiting, loads = carry.waiting, (link for own in phases for link in self.program.phases[own].loads)
@@ -137,7 +136,7 @@ class Pipeline:
 
         def lane(carry: Carry, job: jax.Array) -> tuple[Carry, None]:
             kind, micro_batch = job
-            return choose(kind, branches, carry, Given(micro_batch, weights, frozen)), None
+            return choose(kind, branches, carry, JobInputs(micro_batch, weights, frozen)), None
 
         def tick(carry: Carry, row: tuple[jax.Array, ...]) -> tuple[Carry, None]:
             jobs, arrivals = row
@@ -225,17 +224,17 @@ class _Packed(Workspace):
 
 
 def _switch_by_loops(
-    index: jax.Array, branches: Sequence[Callable[[Carry, Given], Carry]], carry: Carry, given: Given
+    index: jax.Array, branches: Sequence[Callable[[Carry, JobInputs], Carry]], carry: Carry, given: JobInputs
 ) -> Carry:
     """Each branch is a loop that runs once or never. In a real branch, XLA may copy a scan's carry at every step."""
 
-    def once(branch: Callable[[Carry, Given], Carry], state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
+    def once(branch: Callable[[Carry, JobInputs], Carry], state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
         is_due, carry = state
         tied, is_due = jax.lax.optimization_barrier((given, is_due))  # or XLA would move work out of the loop
         return ~is_due, branch(carry, tied)
 
     for number, branch in enumerate(branches):
-        _, carry = jax.lax.while_loop(itemgetter(0), partial(once, branch), (index == number, carry))
+        _, carry = jax.lax.while_loop(lambda state: state[0], partial(once, branch), (index == number, carry))
     return carry
 
 
