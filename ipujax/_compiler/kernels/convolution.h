@@ -101,10 +101,10 @@ struct Convolution {
 
   Convolution(Sizes n, Workspace& workspace) : n(n), blocks(n, workspace), kernel(workspace, n.taps(), n.features) {}
 
-  void run(Team& team, const Arrays& a) const {
+  void run(const Team& team, const Arrays& a) const {
     kernel.fill(team, a.kernel);
     Index parts = std::min(blocks.count, 8 * team.size);
-    team.share(parts, blocks.members, [&](Index part, Index member) {
+    team.at_most(blocks.members).share(parts, [&](Index part, Index member) {
       Range own = Range{0, blocks.count}.part(part, parts);
       for (Index which = own.begin; which < own.end; which++) {
         auto [padded, pixels] = blocks.read(a.images, which, member);
@@ -143,11 +143,11 @@ struct KernelGradient {
         d_outputs(workspace, blocks.pixels, panel_width, panel_width, blocks.members),
         later_sums(workspace.take((groups - 1) * size)) {}
 
-  void run(Team& team, const Arrays& a) const {
-    team.share(groups * slices * panels, blocks.members, [&](Index item, Index member) {
+  void run(const Team& team, const Arrays& a) const {
+    team.at_most(blocks.members).share(groups * slices * panels, [&](Index item, Index member) {
       Index group = item / panels / slices, column = item % panels * panel_width;
       float* sum = (group ? later_sums + (group - 1) * size : a.d_kernel) + column;
-      Panels d_output = d_outputs.matrix(member).narrowed(std::min(panel_width, n.features - column));
+      Panels d_output = d_outputs.matrix(member, std::min(panel_width, n.features - column));
       Range own = Range{0, blocks.count}.part(group, groups);
       Range taps = Range{0, n.taps()}.part(item / panels % slices, slices);
       for (Index which = own.begin; which < own.end; which++) {

@@ -5,10 +5,7 @@
 #include "matmul.h"
 
 struct DenseSizes {
-  Index threads, height, depth, width, layers;  // of [height, depth] x [depth, width], and of the stack
-
-  // Out of range, it is clamped as XLA's slices are.
-  Index layer(const int32_t* number) const { return std::clamp<Index>(*number, 0, layers - 1); }
+  Index threads, height, depth, width;  // of [height, depth] x [depth, width]
 };
 
 // Cuts a product into blocks whose operands stay in a core's cache. One thread takes a block through the depth, a slab
@@ -35,12 +32,12 @@ struct DenseBlocks {
     Panels right;  // to be filled
   };
 
-  void share(Team& team, const std::function<void(const Piece&)>& work) const {
-    team.share(down * across, members, [&](Index block, Index member) {
+  void share(const Team& team, const std::function<void(const Piece&)>& work) const {
+    team.at_most(members).share(down * across, [&](Index block, Index member) {
       Range rows = Range{0, n.height}.part(block / across, down), own = Range{0, panels}.part(block % across, across);
       Index column = own.begin * kPanelWidth, width = std::min(own.size() * kPanelWidth, n.width - column);
       for (Index slab = 0; slab < slabs; slab++) {
-        work({rows, Range{0, n.depth}.part(slab, slabs), column, member, rights.matrix(member).narrowed(width)});
+        work({rows, Range{0, n.depth}.part(slab, slabs), column, member, rights.matrix(member, width)});
       }
     });
   }
@@ -67,8 +64,8 @@ struct DenseProduct {
         rows(workspace.multiples(blocks.kHeight, n.depth)),
         columns(workspace.multiples(blocks.kDepth, 1)) {}
 
-  void run(Team& team, const Arrays& a) const {
-    const float* weights = a.stack + n.layer(a.layer) * n.depth * n.width;
+  void run(const Team& team, const Arrays& a) const {
+    const float* weights = a.stack + *a.layer * n.depth * n.width;
     blocks.share(team, [&](const DenseBlocks::Piece& own) {
       Index top = own.rows.begin, first = own.depths.begin, depth = own.depths.size();
       if (n.is_transposed) {
@@ -104,11 +101,11 @@ struct DenseGradient {
         rows(lefts.column_offsets(workspace)),
         columns(lefts.row_offsets(workspace)) {}
 
-  void run(Team& team, const Arrays& a) const {
-    float* total = a.totals + n.layer(a.layer) * n.height * n.width;
+  void run(const Team& team, const Arrays& a) const {
+    float* total = a.totals + *a.layer * n.height * n.width;
     blocks.share(team, [&](const DenseBlocks::Piece& own) {
       Index top = own.rows.begin, first = own.depths.begin, depth = own.depths.size();
-      Panels left = lefts.matrix(own.member).narrowed(own.rows.size());
+      Panels left = lefts.matrix(own.member, own.rows.size());
       left.set_rows(a.left + first * n.height + top, depth, n.height, *a.added);
       own.right.set_rows(a.right + first * n.width + own.column, depth, n.width);
       multiply({left.data, rows, columns, depth}, {0, own.rows.size()}, own.right,

@@ -37,7 +37,7 @@ def _is_plain_float32(equation: JaxprEqn) -> bool:
 def multiply_by_kernel(kernels: Kernels, equation: JaxprEqn, x: jax.Array, weight: Layer) -> jax.Array:
     product = as_row_product(equation)
     assert product is not None
-    sizes = [kernels.threads, product.rows, product.depth, product.width, weight.layers, product.is_transposed]
+    sizes = [kernels.threads, product.rows, product.depth, product.width, product.is_transposed]
     return kernels.call("dense_product", sizes, [x, weight.stack, weight.place], [shape_of(equation.outvars[0]).shape])[
         0
     ]
@@ -48,6 +48,6 @@ def add_by_kernel(
 ) -> Layer:
     """`kept * total + added * product`, in the total's memory."""
     left, right = as_matrices(equation, operands)
-    sizes = [kernels.threads, left.shape[1], *right.shape, total.layers]
+    sizes = [kernels.threads, left.shape[1], *right.shape]
     arrays = [total.stack, left, right, total.place, kept, added]
     return total._replace(stack=kernels.call("dense_gradient", sizes, arrays, [total.stack.shape], in_place=True)[0])

@@ -15,7 +15,7 @@ struct LstmSizes {
   Index chunks() const { return divide_up(steps, chunk_steps()); }
   Range chunk(Index which) const { return Range{0, steps}.part(which, chunks()); }
 
-  void share_rows(Team& team, const std::function<void(Range)>& work) const {
+  void share_rows(const Team& team, const std::function<void(Range)>& work) const {
     Index parts = std::min(team.size, divide_up(rows, kTileRows));
     team.share(parts, [&](Index part, Index) { work(Range{0, rows}.part(part, parts)); });
   }
@@ -79,14 +79,14 @@ struct LstmWeights {
         h_rows(workspace.multiples(n.chunk_rows(), n.hidden)),
         columns(workspace.multiples(std::max(n.features, n.hidden), 1)) {}
 
-  void fill(Team& team, const float* kernel_values, const float* recurrent_values) const {
+  void fill(const Team& team, const float* kernel_values, const float* recurrent_values) const {
     kernel.fill(team, kernel_values);
     recurrent.fill(team, recurrent_values);
   }
 
   Left rows_of_h(const float* h) const { return {h, h_rows, columns, n.hidden}; }
 
-  void project(Team& team, const float* x, Range chunk, float* logits) const {
+  void project(const Team& team, const float* x, Range chunk, float* logits) const {
     Left inputs{x + chunk.begin * n.rows * n.features, x_rows, columns, n.features};
     multiply(team, inputs, chunk.size() * n.rows, kernel, {logits, n.gates(), Mode::kSet});
   }
@@ -106,7 +106,7 @@ struct LstmForward {
   LstmForward(Sizes n, Workspace& workspace)
       : n(n), weights(n, workspace), chunk_gates(workspace.take(n.chunk_rows() * n.gates())) {}
 
-  void run(Team& team, const Arrays& a) const {
+  void run(const Team& team, const Arrays& a) const {
     weights.fill(team, a.kernel, a.recurrent);
     copy(a.h, a.first_h, n.rows * n.hidden);
     copy(a.c, a.first_c, n.rows * n.hidden);
@@ -144,7 +144,7 @@ struct LstmRebuild {
 
   LstmRebuild(Sizes n, Workspace& workspace) : n(n), weights(n, workspace), c(workspace.take(n.rows * n.hidden)) {}
 
-  void run(Team& team, const Arrays& a) const {
+  void run(const Team& team, const Arrays& a) const {
     weights.fill(team, a.kernel, a.recurrent);
     copy(c, a.first_c, n.rows * n.hidden);
     for (Index which = 0; which < n.chunks(); which++) {
@@ -159,7 +159,7 @@ struct LstmRebuild {
     }
   }
 
-  void add_recurrence(Team& team, const float* previous_hs, Range times, float* gates) const {
+  void add_recurrence(const Team& team, const float* previous_hs, Range times, float* gates) const {
     Result logits{gates + times.begin * n.rows * n.gates(), n.gates(), Mode::kAdd};
     multiply(team, weights.rows_of_h(previous_hs), times.size() * n.rows, weights.recurrent, logits);
   }
@@ -209,7 +209,7 @@ struct LstmBackward {
         logit_columns(d_logits.column_offsets(workspace)),
         zeros(workspace.multiples(n.chunk_rows(), 0)) {}
 
-  void run(Team& team, const Arrays& a) const {
+  void run(const Team& team, const Arrays& a) const {
     kernel_transposed.fill_transposed(team, a.kernel);
     recurrent_transposed.fill_transposed(team, a.recurrent);
     copy(a.dh, a.last_dh, n.rows * n.hidden);
@@ -238,10 +238,11 @@ struct LstmBackward {
       xs.set_row(in_chunk, a.x + kept * n.features);
       previous_hs.set_row(in_chunk, time ? a.outputs + (kept - n.rows) * n.hidden : a.first_h + state);
     }
-    multiply({step_logits, step_rows, gate_columns, n.gates()}, rows, recurrent_transposed, {a.dh, n.hidden, Mode::kSet});
+    multiply({step_logits, step_rows, gate_columns, n.gates()}, rows, recurrent_transposed,
+             {a.dh, n.hidden, Mode::kSet});
   }
 
-  void add_weight_gradients(Team& team, const Arrays& a, Index count, Mode mode) const {
+  void add_weight_gradients(const Team& team, const Arrays& a, Index count, Mode mode) const {
     static constexpr float kOne = 1;  // the input that a bias multiplies
     multiply(team, {xs.data, x_columns, x_rows, count}, n.features, d_logits, {a.d_kernel, n.gates(), mode});
     multiply(team, {previous_hs.data, h_columns, h_rows, count}, n.hidden, d_logits,

@@ -11,7 +11,7 @@ inline Index panel_width_for(Index width) {
 
 // The right operand, [depth, width], copied into panels of a few vectors' width that are each contiguous.
 struct Panels {
-  Index depth, width, panel_width, count, stride;
+  Index depth, width, panel_width, stride;
   float* data;
 
   Panels(Workspace& workspace, Index depth, Index width) : Panels(workspace, depth, width, panel_width_for(width)) {}
@@ -21,39 +21,26 @@ struct Panels {
       : depth(depth),
         width(width),
         panel_width(panel_width),
-        count(divide_up(width, panel_width)),
         stride((depth + 8) * panel_width),
-        data(workspace.take(matrices * count * stride)) {}
+        data(workspace.take(matrices * count() * stride)) {}
 
-  Panels matrix(Index which) const {
-    Panels one = *this;
-    one.data += which * count * stride;
-    return one;
-  }
-
-  float* at(Index row, Index column) const {
-    return data + column / panel_width * stride + row * panel_width + column % panel_width;
-  }
-
-  Panels narrowed(Index own_width) const {
+  // The memory from one panel on, as a matrix of its own.
+  Panels borrow(Index panel, Index own_width) const {
     Panels one = *this;
     one.width = own_width;
-    one.count = divide_up(own_width, panel_width);
+    one.data += panel * stride;
     return one;
   }
+  Panels matrix(Index which, Index own_width) const { return borrow(which * count(), own_width); }
+  Panels panel(Index which) const { return borrow(which, std::min(panel_width, width - which * panel_width)); }
 
-  Panels panel(Index which) const {
-    Panels one = *this;
-    one.width = std::min(panel_width, width - which * panel_width);
-    one.count = 1;
-    one.data += which * stride;
-    return one;
-  }
+  Index count() const { return divide_up(width, panel_width); }
+  Index offset(Index column) const { return column / panel_width * stride + column % panel_width; }
 
   // With these two tables it can be a left operand too.
   const Index* row_offsets(Workspace& workspace) const { return workspace.multiples(depth, panel_width); }
   const Index* column_offsets(Workspace& workspace) const {
-    return workspace.table(width, [this](Index j) { return j / panel_width * stride + j % panel_width; });
+    return workspace.table(width, [this](Index j) { return offset(j); });
   }
 
   // Lanes past the width reach no result. So if `beyond` more floats may be read, they need not be masked out.
@@ -74,27 +61,22 @@ struct Panels {
     }
   }
 
-  // Likewise from the rows of the transpose. They are turned over in squares of four.
+  // Likewise from the rows of the transpose. They are turned over in squares of four, and the rest one by one.
   void set_columns(const float* values, Index rows, Index apart) const {
-    Index whole_rows = rows / 4 * 4, whole_width = width / 4 * 4;
-    for (Index j = 0; j < whole_width; j += 4) {
-      float* to = at(0, j);
-      for (Index k = 0, step = panel_width; k < whole_rows; k += 4) {
-        __builtin_prefetch(values + (j + 4 + k / 4 % 4) * apart + k);
-        transpose_square(values + j * apart + k, apart, to + k * step, step);
+    for (Index j = 0, step = panel_width; j < width; j += 4, values += 4 * apart) {
+      float* to = data + offset(j);
+      Index k = 0, columns = std::min<Index>(width - j, 4);
+      for (; columns == 4 && k + 4 <= rows; k += 4) {
+        __builtin_prefetch(values + (4 + k / 4 % 4) * apart + k);
+        transpose_square(values + k, apart, to + k * step, step);
       }
-    }
-    for (Index first = 0; first < width; first += panel_width) {
-      float* to = at(0, first);
-      for (Index j = 0; j < panel_width; j++) {
-        for (Index k = first + j < whole_width ? whole_rows : 0; k < rows; k++) {
-          to[k * panel_width + j] = first + j < width ? values[(first + j) * apart + k] : 0;
-        }
+      for (; k < rows; k++) {
+        for (Index i = 0; i < columns; i++) to[k * step + i] = values[i * apart + k];
       }
     }
   }
 
-  void fill(Team& team, const float* matrix) const {
+  void fill(const Team& team, const float* matrix) const {
     Index parts = divide_up(depth * width, 1 << 15);
     team.share(parts, [&](Index part, Index) {
       Range rows = Range{0, depth}.part(part, parts);
@@ -103,8 +85,8 @@ struct Panels {
   }
 
   // From a matrix of [width, depth].
-  void fill_transposed(Team& team, const float* matrix) const {
-    team.share(count, [&](Index which, Index) {
+  void fill_transposed(const Team& team, const float* matrix) const {
+    team.share(count(), [&](Index which, Index) {
       panel(which).set_columns(matrix + which * panel_width * depth, depth, depth);
     });
   }
@@ -197,14 +179,14 @@ inline void multiply(const Left& left, Range rows, const Panels& right, Range pa
 }
 
 inline void multiply(const Left& left, Range rows, const Panels& right, const Result& result) {
-  multiply(left, rows, right, {0, right.count}, result);
+  multiply(left, rows, right, {0, right.count()}, result);
 }
 
 // The whole product, in blocks that stay in a core's cache.
-inline void multiply(Team& team, const Left& left, Index rows, const Panels& right, const Result& result) {
+inline void multiply(const Team& team, const Left& left, Index rows, const Panels& right, const Result& result) {
   Index down = divide_up(rows, 64), across = divide_up(right.width, 256);
   team.share(down * across, [&](Index block, Index) {
-    Range panels = Range{0, right.count}.part(block % across, across);
+    Range panels = Range{0, right.count()}.part(block % across, across);
     multiply(left, Range{0, rows}.part(block / across, down), right, panels, result);
   });
 }

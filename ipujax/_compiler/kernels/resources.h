@@ -55,48 +55,24 @@ class Workspace {
 };
 
 // Shares items of work between the calling thread and XLA's. No result may depend on who takes an item.
-//
-// The caller waits only for items that a helper has begun, never for a helper to start, so it is safe while XLA's
-// threads are all held up by other devices. Waking one is slow, so a helper stays until the kernel ends.
-class Team {
- public:
-  using Work = std::function<void(Index item, Index member)>;
-  using Starter = std::function<void(std::function<void()>)>;
+struct Team {
+  Index size;
+  std::function<void(std::function<void()>)> start_helper;
 
-  const Index size;
+  Team at_most(Index members) const { return {std::min(size, members), start_helper}; }
 
-  Team(Index size, Starter start_helper) : size(size), start_helper_(std::move(start_helper)) {}
-  Team(const Team&) = delete;
-  ~Team() { std::atomic_store(current_.get(), std::shared_ptr<Round>()); }
-
-  void share(Index items, const Work& work) { share(items, size, work); }
-
-  // Among no more than so many `members`.
-  void share(Index items, Index members, const Work& work) {
-    std::shared_ptr<Round> round(new Round{items, members, &work});
-    std::atomic_store(current_.get(), round);
-    for (; started_ < std::min({size, members, items}); started_++) {
-      start_helper_([current = current_, member = started_] {
-        for (; auto round = std::atomic_load(current.get()); std::this_thread::yield()) round->take_items(member);
-      });
-    }
-    round->take_items(0);
-    while (round->finished < items) std::this_thread::yield();
+  // Calls work(item, member) for every item. The caller waits only for items that a helper has begun, never for a
+  // helper to start, so it is safe while XLA's threads are all held up by other devices.
+  void share(Index items, const std::function<void(Index, Index)>& work) const {
+    struct Progress {
+      std::atomic<Index> taken{0}, finished{0};
+    };
+    auto progress = std::make_shared<Progress>();  // a late helper outlives this call, and finds nothing left
+    auto take_items = [progress, items, &work](Index member) {
+      for (Index item; (item = progress->taken++) < items; progress->finished++) work(item, member);
+    };
+    for (Index member = 1; member < std::min(size, items); member++) start_helper([=] { take_items(member); });
+    take_items(0);
+    while (progress->finished < items) std::this_thread::yield();
   }
-
- private:
-  struct Round {
-    Index items, members;
-    const Work* work;
-    std::atomic<Index> taken{0}, finished{0};
-
-    void take_items(Index member) {
-      for (Index item; member < members && (item = taken++) < items; finished++) (*work)(item, member);
-    }
-  };
-
-  Starter start_helper_;
-  Index started_ = 1;
-  // Empty once the kernel has ended. A late helper outlives the team, and finds it so.
-  std::shared_ptr<std::shared_ptr<Round>> current_ = std::make_shared<std::shared_ptr<Round>>();
 };

@@ -123,7 +123,7 @@ struct WinogradConvolution {
   Sizes n;
   Convolution direct;
   Tiles tiles;
-  Index members, member_floats;
+  Index member_floats, members;
   Panels kernel;  // each point's matrix has its own panels
   float* planes;  // for each member: a plane for each point, and one more
   const Index *rows, *columns;
@@ -132,29 +132,30 @@ struct WinogradConvolution {
       : n(n),
         direct(n, workspace),
         tiles(n, workspace),
-        members(n.members_with((kPoints + 1) * tiles.plane)),
         member_floats((kPoints + 1) * tiles.plane),
+        members(n.members_with(member_floats)),
         kernel(workspace, n.channels, n.features, panel_width_for(n.features), kPoints),
         planes(workspace.take(members * member_floats)),
         rows(workspace.multiples(tiles.most_in_block, n.channels)),
         columns(workspace.multiples(n.channels, 1)) {}
 
-  void run(Team& team, const Arrays& a) const {
+  void run(const Team& team, const Arrays& a) const {
     team.share(divide_up(n.channels, 32), [&](Index part, Index) {
       for (Index c = 32 * part; c < std::min(32 * (part + 1), n.channels); c++) transform_kernel(a.kernel, c);
     });
     std::atomic<bool> is_finite{true};
-    team.share(tiles.blocks, members, [&](Index block, Index member) {
+    team.at_most(members).share(tiles.blocks, [&](Index block, Index member) {
       if (!convolve(a, tiles.block(block), planes + member * member_floats)) is_finite = false;
     });
     if (!is_finite) direct.run(team, a);
   }
 
   void transform_kernel(const float* values, Index channel) const {
-    for (Index f = 0; f < n.features; f += kLanes) {
+    for (Index f = 0, stride = kernel.count() * kernel.stride; f < n.features; f += kLanes) {
+      float* to = kernel.data + channel * kernel.panel_width + kernel.offset(f);
       transform<3, 6, line::from_kernel>(
           [&](int tap) { return load(values + (tap * n.channels + channel) * n.features + f); },
-          [&](int point, Vector v) { store(kernel.matrix(point).at(channel, f), v); });
+          [&](int point, Vector v) { store(to + point * stride, v); });
     }
   }
 
@@ -164,8 +165,8 @@ struct WinogradConvolution {
     float* spare = products + kPoints * stride;
     tiles.transform_patches(a.images, own, products + stride);
     for (Index point = 0; point < kPoints; point++) {
-      multiply({products + (point + 1) * stride, rows, columns, n.channels}, {0, own.size()}, kernel.matrix(point),
-               {products + point * stride, n.features, Mode::kSet});
+      multiply({products + (point + 1) * stride, rows, columns, n.channels}, {0, own.size()},
+               kernel.matrix(point, n.features), {products + point * stride, n.features, Mode::kSet});
     }
     Vector sum{};
     for (Index tile = own.begin; tile < own.end; tile++, products += n.features) {
@@ -191,11 +192,10 @@ struct WinogradConvolution {
   }
 };
 
-// As in `KernelGradient`, each group of blocks has a sum of its own, and the groups follow from the shapes alone.
+// As in `KernelGradient`, each group of blocks has a sum of its own. The shapes alone decide on 2, 4, 6 or 8 groups.
 struct WinogradKernelGradient {
   using Sizes = ConvolutionSizes;
   using Arrays = KernelGradient::Arrays;
-  static constexpr Index kMostGroups = 8;
 
   Sizes n;
   KernelGradient direct;
@@ -210,7 +210,7 @@ struct WinogradKernelGradient {
         direct(n, workspace),
         tiles(n, workspace),
         size(n.channels * n.features + kLineFloats),
-        groups(std::min(tiles.blocks, std::clamp<Index>(n.spare_floats() / (2 * kPoints * size), 1, kMostGroups / 2) * 2)),
+        groups(std::min(tiles.blocks, 2 * std::clamp<Index>(n.spare_floats() / (2 * kPoints * size), 1, 4))),
         members(std::min(groups, n.members_with(2 * kPoints * tiles.plane))),
         sums(workspace.take(groups * kPoints * size)),
         patches(workspace.take(members * kPoints * tiles.plane)),
@@ -218,8 +218,8 @@ struct WinogradKernelGradient {
         rows(workspace.multiples(n.channels, 1)),
         columns(workspace.multiples(tiles.most_in_block, n.channels)) {}
 
-  void run(Team& team, const Arrays& a) const {
-    team.share(groups, members, [&](Index group, Index member) {
+  void run(const Team& team, const Arrays& a) const {
+    team.at_most(members).share(groups, [&](Index group, Index member) {
       Range own = Range{0, tiles.blocks}.part(group, groups);
       for (Index block = own.begin; block < own.end; block++) {
         Result sum{sums + group * kPoints * size, n.features, block == own.begin ? Mode::kSet : Mode::kAdd};
@@ -235,19 +235,19 @@ struct WinogradKernelGradient {
 
   void add_block(const Arrays& a, Range own, Index member, Result sum) const {
     float* planes = patches + member * kPoints * tiles.plane;
-    Panels d_output = d_outputs.matrix(member * kPoints);
+    Panels d_output = d_outputs.matrix(member * kPoints, n.features);
     tiles.transform_patches(a.images, own, planes);
-    for (Index row = 0, stride = d_output.count * d_output.stride; row < own.size(); row++) {
+    for (Index row = 0, stride = d_output.count() * d_output.stride; row < own.size(); row++) {
       auto tile = tiles.pixels<kTile, const float>(own.begin + row, a.d_output, tiles.zeros);
       for (Index f = 0; f < n.features; f += kLanes) {
-        float* to = d_output.at(row, f);
+        float* to = d_output.data + row * d_output.panel_width + d_output.offset(f);
         transform<4, 6, line::from_tile>([&](int pixel) { return load(tile[pixel] + f); },
                                          [&](int point, Vector v) { store(to + point * stride, v); });
       }
     }
     for (Index point = 0; point < kPoints; point++, sum.data += size) {
-      multiply({planes + point * tiles.plane, rows, columns, own.size()}, {0, n.channels}, d_output.matrix(point),
-               sum);
+      multiply({planes + point * tiles.plane, rows, columns, own.size()}, {0, n.channels},
+               d_output.matrix(point, n.features), sum);
     }
   }
 

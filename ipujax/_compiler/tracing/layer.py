@@ -1,6 +1,5 @@
 """One layer of a stacked array, as a place rather than a copy."""
 
-from math import prod
 from typing import NamedTuple
 
 import jax
@@ -21,12 +20,8 @@ class Layer(NamedTuple):
         return Layer(self.stack, (*self.numbers, number))
 
     @property
-    def layers(self) -> int:
-        return prod(self.stack.shape[: len(self.numbers)])
-
-    @property
     def place(self) -> jax.Array:
-        """Among all the `layers`."""
+        """Its number, if all the stack's layers are counted in order."""
         place = jnp.int32(0)
         for number, length in zip(self.numbers, self.stack.shape, strict=False):
             place = place * length + number
