@@ -18,7 +18,6 @@ from ipujax._compiler.program import Rehearsal, StagedProgram
 from ipujax._compiler.rewrites.autodiff import merge_repeated_outputs, pin_compared_values
 from ipujax._compiler.rewrites.dense_gradients import orient_gradients
 from ipujax._compiler.rewrites.precision import apply_overflow, apply_precision
-from ipujax._compiler.rewrites.scan_stash import shrink_scan_stashes
 from ipujax._compiler.traced import Traced
 from ipujax._compiler.tracing.equations import FlatJaxpr, bytes_of
 from ipujax._planning.balance import Chain, Layers, summed, summed_once, trade_offs
@@ -181,7 +180,7 @@ class Planner:
         precision = self.outline.rule.precision
         overflow = overflow_in_training(precision) if self.traced.training else precision.overflow
         flat = apply_overflow(apply_precision(flat, precision, platform), overflow, platform)
-        flat = shrink_scan_stashes(merge_repeated_outputs(flat))
+        flat = merge_repeated_outputs(flat)
         return pin_compared_values(orient_gradients(flat) if platform == "cpu" else flat)
 
     def _assemble(self, layout: Layout, passes: Passes) -> Executor:

@@ -7,7 +7,7 @@ from typing import cast
 import chex
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
 from ipujax._compiler.phases.in_place import InPlace, Total
 from ipujax._compiler.phases.streaming import streaming
@@ -26,7 +26,7 @@ class Workspace:
     """Fetches each phase's inputs, computes it, and adds what it makes to the tallies.
 
     As it stands, every array is an entry of a dictionary. An executor that keeps some in another way overrides
-    `resident`, `rows` and `merge`, and one that computes in another way overrides `compute` or `compute_one`.
+    `resident`, `rows` and `merge`, and one that computes in another way overrides `compute`, or its hooks.
 
     Attributes:
         residents: It replaces the tallies among them.
@@ -64,34 +64,35 @@ class Workspace:
         """Runs the equations. It returns the positions of any gradients that it has added on the way."""
         code = self.batching.program.phases[phase]
         equations, terms = find_terms(code.equations, code.outputs, code.gradients)
-        in_place, added = InPlace(equations, apply, self.may_use_kernels, {}), set[int]()
+        in_place, begun = InPlace(equations, apply, self.may_use_kernels, {}), set[int]()
         totals = {total.position: total for total in self.batching.totals_of(phase)}
+
+        def adder(total: Resident) -> Merge:
+            add = self.adder(code, total, values)
+            return partial(_add_further_term, add) if total.position in begun else add
+
         for equation in equations:
             own = {var: totals[terms[var]] for var in equation.outvars if var in terms}
-            self.compute_one(code, equation, values, in_place, own, added)
-        return added
+            self.before(equation, values)
+            if own and in_place.saves_a_copy(equation):
+                places = {total: Total.of(self.resident(total), adder(total)) for total in own.values()}
+                run([equation], values, in_place.rule({var: places[total] for var, total in own.items()}))
+                for total, place in places.items():
+                    self.merge(total, place.layer.read(), lambda _, new: new)
+                    begun.add(total.position)
+            else:
+                run([equation], values, in_place.rule({}))
+                for var, total in own.items():
+                    self.merge(total, jnp.asarray(values[var]), adder(total))
+                    begun.add(total.position)
+            self.after(equation, values, own.values())
+        return begun
 
-    def compute_one(
-        self,
-        code: PhaseCode,
-        equation: JaxprEqn,
-        values: Values,
-        in_place: InPlace,
-        terms: dict[Var, Resident],
-        added: set[int],
-    ) -> None:
-        """Those of its results that are `terms` go to their totals, whose positions then join those `added`."""
-        if terms and in_place.saves_a_copy(equation):
-            totals = {own: Total.of(self.resident(own), self.adder(code, own, values, added)) for own in terms.values()}
-            run([equation], values, in_place.rule({var: totals[own] for var, own in terms.items()}))
-            for own, total in totals.items():
-                self.merge(own, total.layer.read(), lambda _, new: new)
-                added.add(own.position)
-        else:
-            run([equation], values, in_place.rule({}))
-            for var, own in terms.items():
-                self.merge(own, jnp.asarray(values[var]), self.adder(code, own, values, added))
-                added.add(own.position)
+    def before(self, equation: JaxprEqn, values: Values) -> None:
+        """`compute` calls it for each equation."""
+
+    def after(self, equation: JaxprEqn, values: Values, totals: Collection[Resident]) -> None:
+        """Likewise, with the totals that the equation has added to."""
 
     def run(self, phases: Iterable[Phase], on_device: Callable[[Rule], Rule]) -> None:
         """`on_device` adapts the rule that computes each equation, as `running_on` does."""
@@ -135,11 +136,15 @@ class Workspace:
             # The index is clamped, so a steady result has the one entry.
             residents[key] = jax.lax.dynamic_update_index_in_dim(residents[key], jnp.asarray(new), self.micro_batch, 0)
 
-    def adder(self, code: PhaseCode, total: Resident, values: Values, added: Collection[int] = ()) -> Merge:
-        """How this micro-batch's gradient joins that total, or a further term if some are `added`. It is linear."""
+    def adder(self, code: PhaseCode, total: Resident, values: Values) -> Merge:
+        """How this micro-batch's gradient joins that total. It is linear in both."""
         seen = self.batching.seen_by[total]
-        add = partial(self.batching.add, seen, seen=self.residents[seen], weight=_weight_of(code, values))
-        return (lambda old, term: old + add(jnp.zeros_like(old), term)) if total.position in added else add
+        return partial(self.batching.add, seen, seen=self.residents[seen], weight=_weight_of(code, values))
+
+
+def _add_further_term(add: Merge, total: jax.Array, term: jax.Array) -> jax.Array:
+    """A running mean has made room for the gradient at its first term."""
+    return total + add(jnp.zeros_like(total), term)
 
 
 def at_index(stacked: jax.Array, index: jax.Array | int) -> jax.Array:

@@ -12,7 +12,7 @@ from oracle import PlainLoop, assert_close
 from zoo import EXECUTORS
 
 from benchmarks import scans
-from ipujax import Layout, Trainer, Weighted
+from ipujax import Layout, Trainer, Weighted, stage
 from ipujax._compiler.kernels.library import Kernels
 
 pytestmark = pytest.mark.promotes
@@ -117,6 +117,18 @@ def test_without_kernels(executor, monkeypatch):
     check(Stacked(2, 2), loss_through(nested, weighted=True), executor=executor)
 
 
+@pytest.mark.thorough
+def test_an_inner_scan_that_changes_its_layers_weight_as_it_goes():
+    def fast_weights(_, x, stacks):
+        def step(weight, chunk):
+            y = jnp.tanh(chunk @ weight)
+            return weight - chunk.T @ y, y[:, :WIDTH]
+
+        return jax.lax.scan(lambda x, up: (jax.lax.scan(step, up, x)[1], None), x, stacks[0])
+
+    check(Stacked(2), loss_through(fast_weights))
+
+
 def planned(params, loss_fn, **layout):
     trainer = Trainer(params, loss_fn, SGD, micro_batches=4, layout=Layout(**layout))
     return trainer.plan(jax.ShapeDtypeStruct((4 * 64, 256), "f4"))
@@ -147,3 +159,17 @@ def test_a_scan_stashes_neither_products_of_what_it_keeps_nor_casts_of_its_weigh
     [first, _] = planned(weights(8), loss_fn, split=2, schedule="gpipe", executor="mpmd").stages
     needed = 4 * 64 * (256 + 2 * 1024) * 2  # for each layer and token: x, up and its tanh
     assert first.activation_bytes == needed
+
+
+def test_a_scan_stashes_a_small_sum_rather_than_the_messages_that_it_came_from():
+    def loss_fn(stacks, x):
+        with stage(0):
+            parts = [jnp.sin(x[None] * stacks[1][:, i : i + 1]) for i in range(3)]
+        with stage(1):
+            add_up = lambda _, own: (None, sum(own[1:]).astype("bfloat16") @ own[0].astype("bfloat16"))  # noqa: E731
+            _, y = jax.lax.scan(add_up, None, (stacks[0], *parts))
+        with stage(2):
+            return jnp.sin(y.astype("f4")).sum()
+
+    [_, middle, _] = planned(weights(8), loss_fn, schedule="gpipe", executor="mpmd").stages
+    assert middle.activation_bytes == 8 * 64 * 256 * 2

@@ -217,6 +217,25 @@ def test_winograd_gives_exact_zeros_for_a_window_of_zeros():
         np.testing.assert_array_equal(~np.any(got, -1), is_blank)
 
 
+def test_a_masked_kernel_passes_on_nothing_of_the_pixels_under_its_zeros():
+    images, kernel, _ = convolution_operands(np.random.default_rng(0), (4, 12, 12, 16), 16)
+    kernel[2] = 0  # as in PixelCNN, no pixel sees the row below
+    other = np.concatenate([images[:, :6], images[:, 6:] + 1], 1)
+    first, second = (by_kernels(lambda pair: SAME(*pair), (x, kernel), 2, 1, "winograd")[0] for x in (images, other))
+    np.testing.assert_array_equal(first[:, :6], second[:, :6])
+
+
+def test_a_kernels_gradient_is_exactly_zero_where_no_input_meets_a_gradient():
+    """Adam would take a whole step for any rounding error there."""
+    random = np.random.default_rng(0)
+    images, kernel, d_output = convolution_operands(random, (8, 8, 8, 16), 16)
+    images, d_output = (each * (random.random(each.shape) < 0.03) for each in (images, d_output))
+    *_, got = check(with_gradients(SAME), (images, kernel, d_output), calls=3, kind="winograd")
+    _, (_, expected) = with_gradients(SAME)((images, kernel, d_output))
+    assert 0.2 < (expected == 0).mean(dtype="f4") < 0.8
+    np.testing.assert_array_equal(got == 0, expected == 0)
+
+
 def test_the_highest_precision_keeps_an_outlier_from_its_neighbours():
     images, kernel, d_output = convolution_operands(np.random.default_rng(0), (4, 12, 12, 16), 16)
     images[0, 0, 0, 0] = 1e9

@@ -47,8 +47,10 @@ class _Sizes(NamedTuple):
         pays = 9 * tiles <= pixels and self.images * tiles >= 2 * min(widths)
         return is_plain and pays and all(width % _WIDEST_VECTOR == 0 for width in widths)
 
-    def call(self, kernels: Kernels, name: str, operands: list[jax.Array], result: Shape, is_exact: bool) -> jax.Array:
-        name = f"winograd_{name}" if self.suits_winograd and not is_exact else name
+    def call(
+        self, kernels: Kernels, name: str, operands: list[jax.Array], result: Shape, sums_directly: bool
+    ) -> jax.Array:
+        name = f"winograd_{name}" if self.suits_winograd and not sums_directly else name
         return kernels.call(name, [kernels.threads, *jax.tree.leaves(self)], operands, [result])[0]
 
 
@@ -96,12 +98,12 @@ def run_convolution_kernel(kernels: Kernels, equation: JaxprEqn, operands: list[
     downwards, sideways = map(_phases, axes, parameters["lhs_dilation"])
     compute = _kernel_gradient if _is_kernel_gradient(equation) else _convolution
     asked = parameters["precision"]
-    is_exact = jax.lax.Precision.HIGHEST in (asked if isinstance(asked, tuple) else [asked])
+    sums_directly = jax.lax.Precision.HIGHEST in (asked if isinstance(asked, tuple) else [asked])
 
     def part(down: _Phase, across: _Phase) -> jax.Array:
         if not down.axis.window or not across.axis.window:
             return jnp.zeros((len(images), down.axis.output, across.axis.output, kernel.shape[-1]), jnp.float32)
-        return compute(kernels, images, kernel[down.taps, across.taps], down.axis, across.axis, is_exact)
+        return compute(kernels, images, kernel[down.taps, across.taps], down.axis, across.axis, sums_directly)
 
     rows = [_interleaved([part(down, across) for across in sideways], axis=2) for down in downwards]
     return _interleaved(rows, axis=1)[:, :height, :width].astype(result.dtype).transpose(back)
@@ -131,15 +133,15 @@ def _interleaved(parts: list[jax.Array], axis: int) -> jax.Array:
 
 
 def _convolution(
-    kernels: Kernels, images: jax.Array, kernel: jax.Array, down: _Axis, across: _Axis, is_exact: bool
+    kernels: Kernels, images: jax.Array, kernel: jax.Array, down: _Axis, across: _Axis, sums_directly: bool
 ) -> jax.Array:
     count, (channels, features) = len(images), kernel.shape[2:]
     sizes, result = _Sizes(count, channels, features, down, across), (count, down.output, across.output, features)
-    return sizes.call(kernels, "convolution", [images, kernel], result, is_exact)
+    return sizes.call(kernels, "convolution", [images, kernel], result, sums_directly)
 
 
 def _kernel_gradient(
-    kernels: Kernels, images: jax.Array, kernel: jax.Array, down: _Axis, across: _Axis, is_exact: bool
+    kernels: Kernels, images: jax.Array, kernel: jax.Array, down: _Axis, across: _Axis, sums_directly: bool
 ) -> jax.Array:
     """Any convolution is another one's kernel gradient, with images and channels, and window and output, swapped.
 
@@ -149,4 +151,4 @@ def _kernel_gradient(
     sizes = _Sizes(count, channels, features, down.swapped(), across.swapped())
     operands = [images.transpose(3, 1, 2, 0), kernel.transpose(2, 0, 1, 3)]
     result = (down.output, across.output, channels, features)
-    return sizes.call(kernels, "kernel_gradient", operands, result, is_exact).transpose(2, 0, 1, 3)
+    return sizes.call(kernels, "kernel_gradient", operands, result, sums_directly).transpose(2, 0, 1, 3)

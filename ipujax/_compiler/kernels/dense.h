@@ -27,8 +27,7 @@ struct DenseBlocks {
         rights(workspace, divide_up(n.depth, slabs), divide_up(panels, across) * kPanelWidth, kPanelWidth, members) {}
 
   struct Piece {
-    Range rows, depths;
-    Index column, member;
+    Index top, height, first, depth, column, member;  // its rows, its part of the depth, and its first column
     Panels right;  // to be filled
   };
 
@@ -37,7 +36,8 @@ struct DenseBlocks {
       Range rows = Range{0, n.height}.part(block / across, down), own = Range{0, panels}.part(block % across, across);
       Index column = own.begin * kPanelWidth, width = std::min(own.size() * kPanelWidth, n.width - column);
       for (Index slab = 0; slab < slabs; slab++) {
-        work({rows, Range{0, n.depth}.part(slab, slabs), column, member, rights.matrix(member, width)});
+        Range depths = Range{0, n.depth}.part(slab, slabs);
+        work({rows.begin, rows.size(), depths.begin, depths.size(), column, member, rights.matrix(member, width)});
       }
     });
   }
@@ -67,14 +67,11 @@ struct DenseProduct {
   void run(const Team& team, const Arrays& a) const {
     const float* weights = a.stack + *a.layer * n.depth * n.width;
     blocks.share(team, [&](const DenseBlocks::Piece& own) {
-      Index top = own.rows.begin, first = own.depths.begin, depth = own.depths.size();
-      if (n.is_transposed) {
-        own.right.set_columns(weights + own.column * n.depth + first, depth, n.depth);
-      } else {
-        own.right.set_rows(weights + first * n.width + own.column, depth, n.width);
-      }
-      multiply({a.left + top * n.depth + first, rows, columns, depth}, {0, own.rows.size()}, own.right,
-               {a.result + top * n.width + own.column, n.width, first ? Mode::kAdd : Mode::kSet});
+      auto [top, height, first, depth, column, member, right] = own;
+      if (n.is_transposed) right.set_columns(weights + column * n.depth + first, depth, n.depth);
+      if (!n.is_transposed) right.set_rows(weights + first * n.width + column, depth, n.width);
+      multiply({a.left + top * n.depth + first, rows, columns, depth}, {0, height}, right,
+               {a.result + top * n.width + column, n.width, first ? Mode::kAdd : Mode::kSet});
     });
   }
 };
@@ -104,12 +101,12 @@ struct DenseGradient {
   void run(const Team& team, const Arrays& a) const {
     float* total = a.totals + *a.layer * n.height * n.width;
     blocks.share(team, [&](const DenseBlocks::Piece& own) {
-      Index top = own.rows.begin, first = own.depths.begin, depth = own.depths.size();
-      Panels left = lefts.matrix(own.member, own.rows.size());
+      auto [top, height, first, depth, column, member, right] = own;
+      Panels left = lefts.matrix(member, height);
       left.set_rows(a.left + first * n.height + top, depth, n.height, *a.added);
-      own.right.set_rows(a.right + first * n.width + own.column, depth, n.width);
-      multiply({left.data, rows, columns, depth}, {0, own.rows.size()}, own.right,
-               {total + top * n.width + own.column, n.width, Mode::kAdd, first ? 1 : *a.kept});
+      right.set_rows(a.right + first * n.width + column, depth, n.width);
+      multiply({left.data, rows, columns, depth}, {0, height}, right,
+               {total + top * n.width + column, n.width, Mode::kAdd, first ? 1 : *a.kept});
     });
   }
 };

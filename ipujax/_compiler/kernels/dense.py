@@ -1,4 +1,4 @@
-"""Hands a dense layer's products to the kernels. They are no quicker than XLA's, but save passes over memory."""
+"""Hands a dense layer's products to the kernels. For a wide layer, all that they save is passes over memory."""
 
 import jax
 import jax.numpy as jnp
@@ -38,9 +38,8 @@ def multiply_by_kernel(kernels: Kernels, equation: JaxprEqn, x: jax.Array, weigh
     product = as_row_product(equation)
     assert product is not None
     sizes = [kernels.threads, product.rows, product.depth, product.width, product.is_transposed]
-    return kernels.call("dense_product", sizes, [x, weight.stack, weight.place], [shape_of(equation.outvars[0]).shape])[
-        0
-    ]
+    shape = shape_of(equation.outvars[0]).shape
+    return kernels.call("dense_product", sizes, [x, weight.stack, weight.place], [shape])[0]
 
 
 def add_by_kernel(

@@ -61,6 +61,8 @@ inline void transpose_square(const float* from, Index from_stride, float* to, In
   UNROLLED for (int i = 0; i < 4; i++) std::memcpy(to + i * to_stride, &columns[i], sizeof(Four));
 }
 
+inline Vector magnitude(Vector x) { return x < 0 ? -x : x; }
+
 inline bool all_finite(Vector values) {
   float sum = 0;
   for (Index lane = 0; lane < kLanes; lane++) sum += values[lane] * 0;

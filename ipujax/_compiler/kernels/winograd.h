@@ -2,14 +2,15 @@
 //
 // A *tile* of 4 x 4 outputs reads a *patch* of 6 x 6 inputs. Patches and the kernel are each transformed into values at
 // 36 *points*. There the convolution is one matrix product for each point, and a third transform gives the outputs.
-// Channels and features must be multiples of the vectors' width.
+// Channels and features must be multiples of kFewChannels.
 #pragma once
 
 #include <array>
+#include <cfloat>
 
 #include "convolution.h"
 
-constexpr Index kPatch = 6, kTile = 4, kPoints = kPatch * kPatch;
+constexpr Index kPatch = 6, kTile = 4, kPoints = kPatch * kPatch, kFewChannels = 16, kTilesInBlock = 36;
 
 // The transforms along one axis, for the points 0, a, -a, b, -b and infinity. The usual 1 and 2 round worse.
 namespace line {
@@ -76,7 +77,7 @@ struct Tiles {
         down(divide_up(n.down.output, kTile)),
         across(divide_up(n.across.output, kTile)),
         count(n.images * down * across),
-        most_in_block(std::min<Index>(count, 36)),
+        most_in_block(std::min(count, kTilesInBlock)),
         blocks(divide_up(count, most_in_block)),
         plane(most_in_block * std::max(n.channels, n.features) + kLineFloats),
         zeros(workspace.take(std::max(n.channels, n.features))) {
@@ -85,7 +86,7 @@ struct Tiles {
 
   Range block(Index which) const { return {which * most_in_block, std::min(count, (which + 1) * most_in_block)}; }
 
-  // Where each pixel of a patch or a tile lies, or `outside` for one past the image's edge.
+  // Where each pixel of a patch of the images or a tile of the outputs lies, or `outside` for one past the edge.
   template <Index kSide, typename Float>
   std::array<Float*, kSide * kSide> pixels(Index tile, Float* images, Float* outside) const {
     constexpr bool kReads = kSide == kPatch;
@@ -115,7 +116,8 @@ struct Tiles {
   }
 };
 
-// An infinity would spread NaN over its whole tile, so a result that is not finite is made again by `direct`.
+// An infinity would spread NaN over its whole tile, so a result that is not finite is made again by `direct`. That
+// also takes a masked kernel, which must pass on nothing of the pixels under its zeros, not even rounding errors.
 struct WinogradConvolution {
   using Sizes = ConvolutionSizes;
   using Arrays = Convolution::Arrays;
@@ -140,8 +142,11 @@ struct WinogradConvolution {
         columns(workspace.multiples(n.channels, 1)) {}
 
   void run(const Team& team, const Arrays& a) const {
-    team.share(divide_up(n.channels, 32), [&](Index part, Index) {
-      for (Index c = 32 * part; c < std::min(32 * (part + 1), n.channels); c++) transform_kernel(a.kernel, c);
+    for (Index tap = 0, size = n.channels * n.features; tap < 9; tap++) {
+      if (all_zero(a.kernel + tap * size, size)) return direct.run(team, a);
+    }
+    team.share(n.channels / kFewChannels, [&](Index part, Index) {
+      for (Index c = 0; c < kFewChannels; c++) transform_kernel(a.kernel, part * kFewChannels + c);
     });
     std::atomic<bool> is_finite{true};
     team.at_most(members).share(tiles.blocks, [&](Index block, Index member) {
@@ -227,8 +232,9 @@ struct WinogradKernelGradient {
       }
     });
     std::atomic<bool> is_finite{true};
-    team.share(n.channels / 16, [&](Index part, Index) {
-      if (!finish({part * 16 * n.features, (part + 1) * 16 * n.features}, a.d_kernel)) is_finite = false;
+    team.share(n.channels / kFewChannels, [&](Index part, Index) {
+      Range elements = Range{0, n.channels * n.features}.part(part, n.channels / kFewChannels);
+      if (!finish(elements, a.d_kernel)) is_finite = false;
     });
     if (!is_finite) direct.run(team, a);
   }
@@ -251,16 +257,22 @@ struct WinogradKernelGradient {
     }
   }
 
+  // What is no larger than its rounding error becomes zero. Otherwise Adam would make a whole step of it.
   bool finish(Range elements, float* d_kernel) const {
+    constexpr float kShare[kPatch] = {1.2f, 0.7f, 0.7f, 0.3f, 0.3f, 1};  // each point's largest factor in `to_kernel`
     Vector check{};
     for (Index i = elements.begin; i < elements.end; i += kLanes) {
+      Vector error{};
       auto sum_at = [&](int point) {
         Vector sum{};
         for (Index group = 0; group < groups; group++) sum += load(sums + (group * kPoints + point) * size + i);
+        error += FLT_EPSILON * kShare[point / kPatch] * kShare[point % kPatch] * magnitude(sum);
         return sum;
       };
-      transform<6, 3, line::to_kernel>(
-          sum_at, [&](int tap, Vector v) { store(d_kernel + tap * n.channels * n.features + i, v), check += v; });
+      transform<6, 3, line::to_kernel>(sum_at, [&](int tap, Vector v) {
+        store(d_kernel + tap * n.channels * n.features + i, magnitude(v) < error ? Vector{} : v);
+        check += v;
+      });
     }
     return all_finite(check);
   }

@@ -15,6 +15,7 @@ from jax.extend.core import Var
 from ipujax._compiler.fusible import keeping_fusibles
 from ipujax._compiler.partitioning.cut import Stage, carrying_gradient, cut
 from ipujax._compiler.partitioning.partition import Partition
+from ipujax._compiler.phases.scan_stash import shrink_scan_stashes
 from ipujax._compiler.program import PhaseCode, constant_zeros, is_zero
 from ipujax._compiler.traced import Input, Role, Traced
 from ipujax._compiler.tracing.equations import FlatJaxpr, form_of, free_variables, is_named, read, shape_of
@@ -100,7 +101,7 @@ def _trace_stage(
         form = form_of(primals, stage.equations, [*stage.outputs, *varied]), len(varied), tuple(seeded), tuple(shapes)
         flat = traces[form] = traces.get(form) or trace_both()
     else:
-        flat = rewrite(without_meshes(trace_both()))
+        flat = shrink_scan_stashes(rewrite(without_meshes(trace_both())), slice(len(stage.received), len(primals)))
     renamed = dict(zip(primals, flat.inputs, strict=False))
     inputs = {renamed[var]: traced.inputs[var] for var in direct}
     sent, rest = flat.outputs[: len(stage.sent)], flat.outputs[len(stage.sent) :]

@@ -79,7 +79,7 @@ class InPlace:
     layers: Mapping[Var, Layer]
 
     def saves_a_copy(self, equation: JaxprEqn) -> bool:
-        """Whether it could add its results to their totals without making them first."""
+        """Whether it is of a kind that can add a gradient to its total without making all of it first."""
         if equation.primitive is primitives.remat_p:
             return any(map(self.saves_a_copy, nested(equation)))
         adds_rows = equation.primitive is primitives.scatter_add_p and is_zero(equation.invars[0], self._zeros)
@@ -94,8 +94,8 @@ class InPlace:
                 return self._scan(equation, operands, own)
             if equation.primitive is primitives.remat_p and (own or self._layers_among(equation)):
                 return self._remat(equation, operands, own)
-            if own and self._adds_as_it_goes(equation, operands, own[min(own)]):
-                return [jnp.zeros_like(shape_of(equation.outvars[0]))]
+            if 0 in own and self._try_adding(equation, operands, own[0]):
+                return [jnp.zeros_like(shape_of(equation.outvars[0]))]  # nothing reads it
             weight = self._layers_among(equation).get(1)
             if weight is not None and (kernels := self._kernels_if(fits_product_kernel(equation))):
                 results: Sequence[jax.Array] = [multiply_by_kernel(kernels, equation, operands[0], weight)]
@@ -115,6 +115,7 @@ class InPlace:
         return load_kernels() if fits and self.may_use_kernels else None
 
     def _has_product_for_kernel(self, scan: JaxprEqn) -> bool:
+        """A guess from the shapes, which only spares other scans from being traced again."""
         stacks = [shape_of(atom).shape for atom in scan_operands(scan, scan.invars).stacked]
         stacked = {shape[axes:] for shape in stacks for axes in range(1, len(shape))}
         weights = {shape_of(inner.invars[1]).shape for inner in filter(fits_product_kernel, nested(scan))}
@@ -124,7 +125,7 @@ class InPlace:
         """By the operand's position."""
         return {i: self.layers[x] for i, x in enumerate(equation.invars) if isinstance(x, Var) and x in self.layers}
 
-    def _adds_as_it_goes(self, equation: JaxprEqn, operands: Arrays, total: Total) -> bool:
+    def _try_adding(self, equation: JaxprEqn, operands: Arrays, total: Total) -> bool:
         if kernels := self._kernels_if(fits_gradient_kernel(equation)):
             total.become(add_by_kernel(kernels, equation, operands, total.layer, total.kept, total.added))
             return True
@@ -141,6 +142,7 @@ class InPlace:
         constants, start, stacked = scan_operands(scan, operands)
         outer, first_stacked = self._layers_among(scan), len(operands) - len(stacked)
         stacks = {i: outer.get(i) or Layer(jnp.asarray(x)) for i, x in enumerate(stacked, first_stacked)}
+        steady = {i: layer for i, layer in outer.items() if i < len(constants)}  # a carry only starts as its layer
         by_layer = {i: total for i, total in totals.items() if i >= len(start)}
         carried = list(dict.fromkeys(by_layer.values()))
 
@@ -150,7 +152,7 @@ class InPlace:
                 total: replace(total, layer=Layer(array, (*total.layer.numbers, number)))
                 for total, array in zip(carried, sums, strict=True)
             }
-            layers = outer | {i: stack.inner(number) for i, stack in stacks.items()}
+            layers = steady | {i: stack.inner(number) for i, stack in stacks.items()}
             outputs = self._call(body, [*constants, *state, *xs], layers, {i: inner[t] for i, t in by_layer.items()})
             return (outputs[: len(state)], [total.layer.stack for total in inner.values()]), outputs[len(state) :]
 
@@ -171,7 +173,7 @@ class InPlace:
         return self._call(flatten(remat.params["jaxpr"], final=True), operands, self._layers_among(remat), totals)
 
     def _call(self, body: FlatJaxpr, operands: Arrays, layers: dict[int, Layer], totals: dict[int, Total]) -> Arrays:
-        """`layers` and `totals` go by the positions of its inputs and outputs."""
+        """`layers` and `totals` go by the positions of its inputs and outputs. For a total it returns a stand-in."""
         equations, terms = find_terms(body.equations, body.outputs, {i: body.outputs[i] for i in totals})
         inner = replace(self, equations=equations, layers={body.inputs[i]: layer for i, layer in layers.items()})
         values = body.constants | dict(zip(body.inputs, operands, strict=True))

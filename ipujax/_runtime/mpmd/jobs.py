@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipujax._compiler.phases.in_place import InPlace
-from ipujax._compiler.program import PhaseCode, constant_bytes
+from ipujax._compiler.program import constant_bytes
 from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.traced import Role
 from ipujax._compiler.tracing.equations import Atom, Rule, Values, is_product, read, shape_of, variables
@@ -135,29 +134,25 @@ class _InOrder(Workspace):
     order here.
     """
 
+    _fresh: list[Resident]  # the totals that have changed since the last barrier
+    _made: set[Var]  # in this phase, so far
+
     def compute(self, phase: Phase, values: Values, apply: Rule) -> Collection[int]:
-        self._fresh, self._made = list[Resident](), set[Var]()
+        self._fresh, self._made = [], set()
         return super().compute(phase, values, apply)
 
-    def compute_one(
-        self,
-        code: PhaseCode,
-        equation: JaxprEqn,
-        values: Values,
-        in_place: InPlace,
-        terms: dict[Var, Resident],
-        added: set[int],
-    ) -> None:
-        if equation.primitive is primitives.remat_p:  # before it rebuilds its activations
+    def before(self, equation: JaxprEqn, values: Values) -> None:
+        if equation.primitive is primitives.remat_p:  # it is about to rebuild its activations
             self._tie([var for var in variables(equation.invars) if var in self._made], values)
-        super().compute_one(code, equation, values, in_place, terms, added)
+
+    def after(self, equation: JaxprEqn, values: Values, totals: Collection[Resident]) -> None:
         self._made.update(equation.outvars)
-        if is_product(equation) and not terms:
+        if is_product(equation) and not totals:
             self._tie(equation.outvars, values)
-        self._fresh += terms.values()
+        self._fresh += totals
 
     def _tie(self, later: Sequence[Var], values: Values) -> None:
-        """Whatever reads `later` waits for the totals that have changed since the last barrier."""
+        """Whatever reads `later` waits for the fresh totals."""
         if fresh := list(dict.fromkeys(self._fresh)):
             arrays, totals = jax.lax.optimization_barrier((read(values, later), list(map(self.resident, fresh))))
             values.update(zip(later, arrays, strict=True))

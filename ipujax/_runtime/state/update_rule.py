@@ -224,7 +224,7 @@ def _stayed_finite(new: Tree, old: Tree) -> jax.Array:
 
 
 def _unless_known(sum_is_finite: jax.Array, test: Callable[[], jax.Array]) -> jax.Array:
-    """A finite sum shows that its terms are finite, much sooner than a test of each. Another may have overflowed."""
+    """A finite sum has finite terms. Only for one that is not finite does the slow `test` of each term decide."""
     return jax.lax.cond(sum_is_finite, lambda: jnp.asarray(True), test)
 
 

@@ -39,8 +39,12 @@ class _Rebuilding(NamedTuple):
     replaced: list[Var]
 
 
-def shrink_scan_stashes(flat: FlatJaxpr) -> FlatJaxpr:
-    """Only the reader changes. The compiler then drops the stacks that nothing reads."""
+def shrink_scan_stashes(flat: FlatJaxpr, resident: slice) -> FlatJaxpr:
+    """Only the reader changes. The compiler then drops the stacks that nothing reads.
+
+    Args:
+        resident: The inputs that can be read again at no cost, as weights can.
+    """
     scans = [equation for equation in flat.equations if equation.primitive is primitives.scan_p]
     plans = {}
     for index, reader in enumerate(scans):
@@ -48,7 +52,7 @@ def shrink_scan_stashes(flat: FlatJaxpr) -> FlatJaxpr:
             continue
         stacked = set(variables(atoms))
         maker = next((scan for scan in scans[:index] if not stacked.isdisjoint(stacked_results(scan))), None)
-        if maker and (plan := _plan(maker, stacked, {*variables(reader.invars), *flat.inputs})).replaced:
+        if maker and (plan := _plan(maker, stacked, {*variables(reader.invars), *flat.inputs[resident]})).replaced:
             plans[id(reader)] = plan
     if not plans:
         return flat
