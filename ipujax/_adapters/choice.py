@@ -6,7 +6,7 @@ PyTorch and Keras are optional, so each one's adapter is imported only for a mod
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -137,6 +137,13 @@ def one_pass(data: Iterable[object]) -> Iterable[object]:
         dataset.on_epoch_end()
 
     return told(data) if is_keras_dataset(data) else data
+
+
+def sparing_random_state(data: object) -> AbstractContextManager[None]:
+    """Even a DataLoader that does not shuffle draws from PyTorch's global generator. This puts that back."""
+    if not isinstance(data, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
+        return nullcontext()
+    return sys.modules["torch"].random.fork_rng(devices=[])
 
 
 def _is_keras_layer(model: object) -> TypeGuard["keras.Layer"]:

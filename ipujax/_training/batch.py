@@ -146,9 +146,10 @@ def _as_array(leaf: Any, path: jax.tree_util.KeyPath, shapes_allowed: bool) -> L
         array = to_numpy(leaf) if hasattr(leaf, "__array__") or isinstance(leaf, Number) else None
         if array is None or not is_numeric(array):
             found = type(leaf).__name__ if array is None else f"array of {array.dtype}"
-            raise TypeError(
-                f"{_name(path)} is no numeric array ({found}). Convert it with np.asarray, or leave it out."
-            )
+            remedy = "Convert it with np.asarray, or leave it out."
+            if not path and array is None and isinstance(leaf, Iterable) and not isinstance(leaf, str | bytes):
+                remedy = "If it yields batches, pass one of them, such as next(iter(data))."
+            raise TypeError(f"{_name(path)} is no numeric array ({found}). {remedy}")
         leaf = _narrowed(array, path)
     return leaf
 

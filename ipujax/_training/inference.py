@@ -1,6 +1,7 @@
 """Forward-only pipelines: evaluation and prediction, on any number of rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import chex
@@ -39,6 +40,23 @@ def finite_batches(data: Any, name: str) -> Iterable[object]:
     if data.repeat:
         raise ValueError(f"{name} is endless. Make its Batches with repeat=False.")
     return data.epoch(0)
+
+
+@contextmanager
+def explaining_batches(data: object) -> Iterator[None]:
+    """One batch may look like a few, and the model then fails on a part of it."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(data, list | tuple) and not is_one_batch(data) and len(data) > 1 and _differ(data[0], data[1]):
+            error.add_note(f"The {type(data).__name__} was taken for {len(data)} batches. If it is one, pass [batch].")
+        raise
+
+
+def _differ(first: object, second: object) -> bool:
+    """As a batch's inputs and targets do, in more than their rows."""
+    forms = [jax.tree.map(lambda leaf: getattr(leaf, "shape", ())[1:], each) for each in (first, second)]
+    return forms[0] != forms[1]
 
 
 class _DeviceCall(NamedTuple):
@@ -174,8 +192,13 @@ def predict(
         batches = [whole._replace(leaves=[np.zeros((1, *x.shape[1:]), x.dtype) for x in whole.leaves])]
         keep = slice(0)
     joined = _JoinedRows("predict's outputs")
-    for results, _ in _forward(runner, batches, fn, ema, random):
-        joined.add(results)
+    try:
+        for results, _ in _forward(runner, batches, fn, ema, random):
+            joined.add(results)
+    except TypeError as error:
+        if fn is call_model and _is_opaque(inputs):
+            error.add_note("If the batches have labels too, use predict(loader, lambda model, batch: model(batch[0])).")
+        raise
     if not joined:
         raise ValueError("There is nothing to predict: inputs has no rows. If it is a generator, it may be used up.")
     return jax.tree.map(lambda rows: rows[keep], joined.result())

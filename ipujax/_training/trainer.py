@@ -312,7 +312,8 @@ class Trainer:
             >>> trainer.evaluate([batch, 3 * batch])["loss"]
             5.0
         """
-        return inference.evaluate(self._runner, data, flag("ema", ema))
+        with inference.explaining_batches(data):
+            return inference.evaluate(self._runner, data, flag("ema", ema))
 
     @outside_any_mesh
     def predict(

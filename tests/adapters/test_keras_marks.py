@@ -132,6 +132,8 @@ def test_plans_and_refusals_have_the_users_lines():
 
     for build, line in ((functional, 'dense("a")(x)'), (MarkedInCall, "self.a(x)")):
         assert line in named_in(str(ipujax.Trainer(compiled(build()), micro_batches=2).plan(BATCH)))
+    unmarked = compiled(keras.Sequential([keras.Input((5,)), dense("a"), dense("b")]))
+    assert "unknown line" not in str(ipujax.Trainer(unmarked, micro_batches=2).plan(BATCH))
     with ipujax.stage(1):
         hidden = dense("early")(x := keras.Input((5,)))
     with ipujax.stage(0):

@@ -257,6 +257,13 @@ def test_a_pytorch_optimizer_gets_an_equivalent_that_is_right(make):
     assert_same_module(trainer.model, module)
 
 
+def test_an_optimizer_with_a_scheduler_is_told_of_schedules():
+    optimizer = torch.optim.AdamW((module := nn.Linear(3, 2)).parameters())
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+    with pytest.raises(TypeError, match="Optax schedule in place of the rate"):
+        Trainer(module, mean_square, optimizer)
+
+
 def sharing_memory():
     module = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     module[1].weight.data = module[0].weight.data

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from oracle import assert_close, assert_same
 from zoo import Noisy, chain, column, mse, pairs, scalar_trainer
 
@@ -77,3 +78,20 @@ def test_keys_in_evaluation_are_fresh_and_do_not_depend_on_the_layout():
     )
     assert_same(one, three)
     assert len(set(one)) == 8
+
+
+def test_an_error_says_when_one_batch_may_have_been_taken_for_several():
+    trainer = scalar_trainer(lambda model, batch: (model["w"] * batch[0]["x"] + batch[1]["y"]).mean())
+    batch = {"x": np.ones(2)}, {"y": np.ones(2)}
+    for act in (lambda: trainer.evaluate(batch), lambda: trainer.fit([batch], validation=batch)):
+        with pytest.raises(KeyError, match=r"taken for 2 batches. If it is one, pass \[batch\]"):
+            act()
+    assert trainer.evaluate([batch])["loss"] == 0  # after one update
+
+
+def test_a_loader_in_the_wrong_place_is_told_what_to_do():
+    trainer = Trainer(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), lambda model, x: model(x).mean(), optax.sgd(1.0))
+    with pytest.raises(TypeError, match=r"next\(iter\(data\)\)"):
+        trainer.plan(Batches(np.ones((4, 2)), 2))
+    with pytest.raises(TypeError, match=r"lambda model, batch: model\(batch\[0\]\)"):
+        trainer.predict(Batches((np.ones((4, 2)), np.ones(4)), 2))

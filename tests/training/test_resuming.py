@@ -4,6 +4,7 @@ import itertools
 
 import jax
 import numpy as np
+import optax
 import pytest
 from zoo import column, just_w, run_python, scalar_trainer
 
@@ -119,3 +120,20 @@ def test_a_fit_with_nothing_left_does_not_blank_the_plot(tmp_path):
     assert not (tmp_path / "history.png").exists()
     with pytest.raises(KeyError, match="finished no epoch"):
         history["val_loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:This DataLoader cannot save")
+@pytest.mark.parametrize("stop", [8, 10])
+def test_a_shuffled_data_loader_resumes_exactly_beside_one_for_validation(stop, tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def script(**options):
+        torch.manual_seed(0)
+        training, held_out = (torch.utils.data.DataLoader(torch.arange(8.0), 2, shuffle=own) for own in (True, False))
+        trainer = scalar_trainer(lambda model, x: ((model["w"] - x) ** 2).mean(), optax.sgd(0.1))
+        trainer.fit(training, epochs=4, validation=held_out, **options)
+        return trainer.model["w"]
+
+    script(checkpoint_dir=tmp_path, max_updates=stop)
+    assert script(checkpoint_dir=tmp_path) == script()

@@ -8,7 +8,7 @@ import torch
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
 _LOSSES = {
-    "crossentropy": "optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()",
+    "crossentropy": "optax.softmax_cross_entropy_with_integer_labels(logits, labels, axis=1).mean()",
     "nll": "-jnp.take_along_axis(log_probabilities, labels[:, None], 1).mean()",
     "mse": "optax.squared_error(outputs, targets).mean()",
     "l1": "jnp.abs(outputs - targets).mean()",
@@ -18,15 +18,22 @@ _LOSSES = {
     "binarycrossentropywithlogits": "optax.sigmoid_binary_cross_entropy(logits, labels).mean()",
     "ctc": "optax.ctc_loss(logits, logit_paddings, labels, label_paddings).mean()",
 }
-_IN_THE_MODULE = "compute it in the module's forward, and use loss_fn=lambda model, batch: model(*batch)"
+_SCHEDULED = (
+    " Those are only its scheduler's present values. Put an Optax schedule in place of the rate, such as "
+    "optax.warmup_cosine_decay_schedule. It counts updates, not epochs."
+)
+_IN_THE_MODULE = (
+    "compute it in the module's forward, with any options, and use loss_fn=lambda model, batch: model(*batch)"
+)
 
 
 def refuse_torch_optimizer(optimizer: object) -> None:
     if isinstance(optimizer, torch.optim.Optimizer):
         groups = " Give each of its groups its own with optax.partition." * (len(optimizer.param_groups) > 1)
+        scheduled = _SCHEDULED * ("initial_lr" in optimizer.param_groups[0])
         raise TypeError(
             f"optimizer is PyTorch's {type(optimizer).__name__}, but the update runs in JAX. Pass "
-            f"{_in_optax(type(optimizer).__name__.lower(), optimizer.param_groups[0])} instead.{groups}"
+            f"{_in_optax(type(optimizer).__name__.lower(), optimizer.param_groups[0])} instead.{groups}{scheduled}"
         )
 
 
@@ -58,7 +65,8 @@ def refuse_torch_loss(loss_fn: object) -> None:
 
 
 def _in_jax(loss: str) -> str:
-    return _LOSSES.get(loss.lower().replace("_", "").removesuffix("loss"), "the same in jax.numpy or optax.losses")
+    known = _LOSSES.get(loss.lower().replace("_", "").removesuffix("loss"))
+    return f"{known}, if the loss has its default options" if known else "the same in jax.numpy or optax.losses"
 
 
 def explain_use_of_torch(error: Exception) -> None:

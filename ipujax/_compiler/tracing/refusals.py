@@ -18,6 +18,7 @@ OWN_DEVICES = (
     "runs on devices of its own choice, but a stage runs on the layout's. Write it as ordinary JAX, and split it "
     "with Layout(stage_mesh=...) and jax.lax.with_sharding_constraint"
 )
+UNKNOWN_LINE = "an unknown line"
 
 
 class UnsuitableLayout(ValueError):
@@ -30,7 +31,7 @@ def source_line(*equations: JaxprEqn) -> str:
     for frame in (frame for traceback in tracebacks if traceback for frame in traceback.frames):
         if not is_library(frame.file_name):
             return f"{frame.file_name}:{frame.line_num} ({frame.function_name})"
-    return "an unknown line"
+    return UNKNOWN_LINE
 
 
 def is_library(file: str) -> bool:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ipujax._compiler.tracing.refusals import UNKNOWN_LINE
 from ipujax._planning.reports.display import Displayable, Stacked, Table, in_bytes
 from ipujax._planning.reports.memory_chart import MemoryChart
 from ipujax._planning.reports.timeline import Timeline
@@ -151,4 +152,6 @@ def _table_of(activations: Mapping[Activation, int]) -> Table:
         for (size, shape, stage, layer, line), count in activations.items()
     ]
     header, note = ["bytes", "shape", "stage", "after layer", "made at"], "For one micro-batch, as traced."
+    if all(row[-1] == UNKNOWN_LINE for row in rows):  # Keras records none
+        header, rows = header[:-1], [row[:-1] for row in rows]
     return Table("Largest activations", header, rows, ["shape", "after layer", "made at"], note)

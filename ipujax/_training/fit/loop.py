@@ -12,6 +12,7 @@ from typing import cast
 import jax
 import numpy as np
 
+from ipujax._adapters.choice import sparing_random_state
 from ipujax._planning.reports.history import History
 from ipujax._runtime.state.figures import Combine, Report
 from ipujax._runtime.state.hyperparameters import Plain
@@ -24,7 +25,7 @@ from ipujax._training.fit.options import FitOptions
 from ipujax._training.fit.position import Position, Standing
 from ipujax._training.fit.progress import Reporter
 from ipujax._training.fit.waiting import Stalled, StallWatch
-from ipujax._training.inference import evaluate, finite_batches
+from ipujax._training.inference import evaluate, explaining_batches, finite_batches
 from ipujax._training.runner import Runner
 from ipujax._training.totals import Logs, as_logged
 from ipujax._util.callers_mesh import read_within
@@ -224,7 +225,9 @@ class Fit:
         self._health.check_state()
         logs = {"loss": float("nan")} | self._epoch_figures()  # NaN if every update was skipped
         if self.options.validation is not None:
-            scores = evaluate(self.runner, self._validation_batches(), False, "validation", keep_rows=False)
+            # A resumed run reads the training data again, and not this, so this must not change how that is shuffled.
+            with sparing_random_state(self.options.validation), explaining_batches(self.options.validation):
+                scores = evaluate(self.runner, self._validation_batches(), False, "validation", keep_rows=False)
             logs |= {f"val_{name}": value for name, value in scores.items()}
         with deferring(*STOPPING):
             done = position.updates_in_epoch
