@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipujax._compiler.tracing.equations import Atom, needed_for, shape_of, variables
+from ipujax._compiler.tracing.row_products import LARGE_WEIGHT
 
 
 class Terms(NamedTuple):
@@ -16,7 +17,7 @@ class Terms(NamedTuple):
 
 
 def find_terms(equations: Sequence[JaxprEqn], outputs: Sequence[Atom], gradients: Mapping[int, Atom]) -> Terms:
-    """A gradient that also serves something else has none. One of a weight that is used several times has several.
+    """A gradient that also serves something else has none. That of a large weight has one for each use.
 
     Args:
         outputs: All that the code gives, with the gradients.
@@ -28,14 +29,16 @@ def find_terms(equations: Sequence[JaxprEqn], outputs: Sequence[Atom], gradients
     kept = []
     for equation in reversed(equations):
         terms = [var for var in variables(equation.invars) if var in used_once]
-        if _is_wide_sum(equation) and equation.outvars[0] in keys and len(terms) == 2:
+        if _is_large_sum(equation) and equation.outvars[0] in keys and len(terms) == 2:
             keys |= dict.fromkeys(terms, keys.pop(equation.outvars[0]))
         else:
             kept.append(equation)
     return Terms(kept[::-1], keys)
 
 
-def _is_wide_sum(equation: JaxprEqn) -> bool:
-    """A 16-bit sum is rounded, and may overflow, before it reaches its total."""
-    is_sum = equation.primitive is primitives.add_jaxvals_p
-    return is_sum and shape_of(equation.outvars[0]).dtype in (jnp.float32, jnp.float64)
+def _is_large_sum(equation: JaxprEqn) -> bool:
+    """Not a 16-bit one, which is rounded, and may overflow, before it reaches its total."""
+    if equation.primitive is not primitives.add_jaxvals_p:
+        return False
+    result = shape_of(equation.outvars[0])
+    return result.size >= LARGE_WEIGHT and result.dtype in (jnp.float32, jnp.float64)

@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn, primitives
 
 from ipujax._compiler.tracing.equations import shape_of
 
-_LEAST_ELEMENTS = 128 * 128  # of a weight that is worth any special care
+LARGE_WEIGHT = 128 * 128  # elements, from which on special care pays
 
 
 class RowProduct(NamedTuple):
@@ -45,7 +45,7 @@ def contracts_rows(equation: JaxprEqn) -> bool:
 
 
 def _is_large(height: int, width: int) -> bool:
-    return height * width >= _LEAST_ELEMENTS and min(height, width) > 1
+    return height * width >= LARGE_WEIGHT and min(height, width) > 1
 
 
 def as_matrices(equation: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
