@@ -22,6 +22,7 @@ VIEWS = (primitives.reshape_p, primitives.transpose_p, primitives.broadcast_in_d
 # Elementwise work that takes less time to repeat than its result takes to store and load. Comparisons are left out:
 # a rebuilt value may be rounded differently, and then no longer equals the maximum that was stashed.
 ARITHMETIC = {"add", "sub", "mul", "div", "neg", "integer_pow", "square", "max", "min", "select_n"}
+ARITHMETIC |= {"one_minus_square"}  # the derivative of tanh, in later versions of JAX
 CUSTOM_CALLS = {primitives.custom_jvp_call_p: "call_jaxpr", primitives.custom_vjp_call_p: "call_jaxpr"}
 
 
