@@ -26,7 +26,7 @@ class Workspace:
     """Fetches each phase's inputs, computes it, and adds what it makes to the tallies.
 
     As it stands, every array is an entry of a dictionary. An executor that keeps some in another way overrides
-    `resident`, `rows` and `merge`, and one that computes in another way overrides `compute`, or its hooks.
+    `resident`, `rows`, `merge` and `is_whole`. One that computes in another way overrides `compute`, or its hooks.
 
     Attributes:
         residents: It replaces the tallies among them.
@@ -60,6 +60,10 @@ class Workspace:
         """Replaces a gradient total by `how(total, array)`, which works element by element."""
         self.residents[total] = how(self.residents[total], array)
 
+    def is_whole(self, total: Resident) -> bool:
+        """Whether `resident` gives that total without a copy."""
+        return True
+
     def compute(self, phase: Phase, values: Values, apply: Rule) -> Collection[int]:
         """Runs the equations. It returns the positions of any gradients that it has added on the way."""
         code = self.batching.program.phases[phase]
@@ -74,7 +78,7 @@ class Workspace:
         for equation in equations:
             own = {var: totals[terms[var]] for var in equation.outvars if var in terms}
             self.before(equation, values)
-            if own and in_place.saves_a_copy(equation):
+            if own and in_place.saves_a_copy(equation, all(map(self.is_whole, own.values()))):
                 places = {total: Total.of(self.resident(total), adder(total)) for total in own.values()}
                 run([equation], values, in_place.rule({var: places[total] for var, total in own.items()}))
                 for total, place in places.items():

@@ -64,7 +64,7 @@ def check(loss_fn, count, reduction, **layout):
         (mean_loss, 4, "sum", {"replicas": 2, "recompute": True}),
         (weighted_loss, 8, "running_mean", {"schedule": "zero_bubble"}),
         (weighted_loss, 8, "mean", {"schedule": "1f1b"}),
-        (weighted_loss, 4, "running_mean", {"executor": "spmd"}),
+        (weighted_loss, 4, "running_mean", {"executor": "spmd", "device_mapping": [0, 0]}),
     ],
 )
 def test_a_kernel_adds_each_use_of_a_weight_to_its_total(loss_fn, count, reduction, layout, monkeypatch):

@@ -107,7 +107,8 @@ def test_kernels_work_on_the_stacks_and_the_weights_are_the_plain_loops(
     stacked = len(layers) + 2
     assert kernel_calls["dense_gradient", stacked] == 3 * uses
     assert kernel_calls["dense_product", stacked] >= 6 * uses
-    assert kernel_calls["dense_gradient", 2] == 1  # the tied embedding's
+    if "split" not in layout:  # where lock-step may pack it with other arrays
+        assert kernel_calls["dense_gradient", 2] == 1  # the tied embedding's
 
 
 @pytest.mark.thorough

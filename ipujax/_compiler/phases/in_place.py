@@ -78,12 +78,17 @@ class InPlace:
     may_use_kernels: bool
     layers: Mapping[Var, Layer]
 
-    def saves_a_copy(self, equation: JaxprEqn) -> bool:
-        """Whether it is of a kind that can add a gradient to its total without making all of it first."""
+    def saves_a_copy(self, equation: JaxprEqn, into_whole: bool = True) -> bool:
+        """Whether it is of a kind that can add a gradient to its total without making all of it first.
+
+        Args:
+            into_whole: Whether the total is one array. If it must be copied into one, a matmul gains nothing.
+        """
         if equation.primitive is primitives.remat_p:
-            return any(map(self.saves_a_copy, nested(equation)))
+            return any(self.saves_a_copy(inner, into_whole) for inner in nested(equation))
         adds_rows = equation.primitive is primitives.scatter_add_p and is_zero(equation.invars[0], self._zeros)
-        return adds_rows or _is_plain_scan(equation) or self._kernels_if(fits_gradient_kernel(equation)) is not None
+        has_kernel = self._kernels_if(into_whole and fits_gradient_kernel(equation)) is not None
+        return adds_rows or _is_plain_scan(equation) or has_kernel
 
     def rule(self, totals: Mapping[Var, Total]) -> Rule:
         """For `run`. The variables in `totals` are added to them, and have no value that anything may read."""

@@ -136,8 +136,9 @@ class Packing:
                 self._alike[buffer] = share
                 self.buffers[buffer] = self.buffers[buffer].update(shape=share.shape)
 
-    def _is_whole(self, extents: list[Extent]) -> bool:
-        return self.devices == 1 or any(extent.buffer in self._alike for extent in extents)
+    def is_whole(self, device: int, position: int) -> bool:
+        """Whether that array is a buffer of its own shape."""
+        return self.devices == 1 or any(extent.buffer in self._alike for extent in self.extents[device][position])
 
     def _pack(self, dtype: np.dtype, used: list[list[int]]) -> None:
         sizes = [share.row_size for share in self.shares]
@@ -157,7 +158,7 @@ class Packing:
 
     def read(self, buffers: Sequence[jax.Array], device: int, position: int) -> jax.Array:
         extents = self.extents[device][position]
-        if self._is_whole(extents):
+        if self.is_whole(device, position):
             return buffers[extents[0].buffer]
         if not extents:
             return jnp.zeros_like(self.shapes[position])
@@ -167,7 +168,7 @@ class Packing:
     def merge(self, buffers: Arrays, device: int, position: int, array: jax.Array, how: Merge) -> Arrays:
         """The buffers with `how(old, array)`, which works element by element, in place of one old array."""
         buffers, extents = list(buffers), self.extents[device][position]
-        if self._is_whole(extents):
+        if self.is_whole(device, position):
             buffers[extents[0].buffer] = how(buffers[extents[0].buffer], array)
             return buffers
         rows, done = self.shares[position].to_rows(array), 0

@@ -218,6 +218,9 @@ class _Packed(Workspace):
     def rows(self, position: int, batch: chex.ArrayTree) -> jax.Array:
         return at_index(self._leaves[position], cast(jax.Array, batch))[0]
 
+    def is_whole(self, total: Resident) -> bool:
+        return self._packings[total.use].is_whole(total.device, total.position)
+
     def merge(self, total: Resident, array: jax.Array, how: Merge) -> None:
         device, use, position = total
         self._buffers[use] = self._packings[use].merge(self._buffers[use], device, position, array, how)
