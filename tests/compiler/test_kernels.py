@@ -192,11 +192,13 @@ def check_winograd(random):
     check(with_gradients(convolve), operands, calls=3, tolerance=5e-6, kind="winograd")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(6))
 def test_winograd_and_its_gradients_on_odd_shapes(seed):
     check_winograd(np.random.default_rng(seed))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("spoiled", range(3), ids=["images", "kernel", "gradient"])
 def test_winograd_keeps_nan_and_infinities_where_they_belong(spoiled):
     for extreme in (*EXTREMES, 1e37):  # the last overflows only in Winograd's transforms
