@@ -12,7 +12,7 @@ from ipujax._compiler.kernels.library import Kernels, Shape
 from ipujax._compiler.tracing.equations import shape_of
 
 _MOST_PHASES = 16
-_WIDEST_VECTOR = 16
+_FEW_CHANNELS = 16  # as in winograd.h
 
 
 class _Axis(NamedTuple):
@@ -45,7 +45,7 @@ class _Sizes(NamedTuple):
         is_plain = all((axis.window, axis.stride, axis.window_dilation) == (3, 1, 1) for axis in axes)
         tiles, pixels = prod(-(-axis.output // 4) for axis in axes), prod(axis.output for axis in axes)
         pays = 9 * tiles <= pixels and self.images * tiles >= 2 * min(widths)
-        return is_plain and pays and all(width % _WIDEST_VECTOR == 0 for width in widths)
+        return is_plain and pays and all(width % _FEW_CHANNELS == 0 for width in widths)
 
     def call(
         self, kernels: Kernels, name: str, operands: list[jax.Array], result: Shape, sums_directly: bool

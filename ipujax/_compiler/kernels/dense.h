@@ -68,8 +68,11 @@ struct DenseProduct {
     const float* weights = a.stack + *a.layer * n.depth * n.width;
     blocks.share(team, [&](const DenseBlocks::Piece& own) {
       auto [top, height, first, depth, column, member, right] = own;
-      if (n.is_transposed) right.set_columns(weights + column * n.depth + first, depth, n.depth);
-      if (!n.is_transposed) right.set_rows(weights + first * n.width + column, depth, n.width);
+      if (n.is_transposed) {
+        right.set_columns(weights + column * n.depth + first, depth, n.depth);
+      } else {
+        right.set_rows(weights + first * n.width + column, depth, n.width);
+      }
       multiply({a.left + top * n.depth + first, rows, columns, depth}, {0, height}, right,
                {a.result + top * n.width + column, n.width, first ? Mode::kAdd : Mode::kSet});
     });

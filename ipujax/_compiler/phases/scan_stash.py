@@ -17,6 +17,7 @@ from ipujax._compiler.tracing.equations import (
     FlatJaxpr,
     Values,
     bind,
+    computable_from,
     free_variables,
     needed_for,
     opened,
@@ -85,11 +86,7 @@ def _plan(maker: JaxprEqn, wanted: Collection[Var], at_hand: Collection[Var]) ->
         {var: atom for var, atom in zip(*pair, strict=True) if isinstance(atom, Var) and atom in at_hand}
         for pair in ((inner.constants, outer.constants), (inner.stacked, outer.stacked))
     )
-    known, cheap = {*kept, *constants, *stacks}, []
-    for equation in body.equations:
-        if _is_cheap(equation) and known.issuperset(variables(equation.invars)):
-            cheap.append(equation)
-            known.update(equation.outvars)
+    cheap = computable_from(filter(_is_cheap, body.equations), [*kept, *constants, *stacks])
     rebuilt = [var for equation in cheap for var in equation.outvars if var in kept]
     equations = needed_for(cheap, rebuilt)
     free, stacks = free_variables(equations), kept | stacks

@@ -14,6 +14,7 @@ from ipujax._compiler.tracing.equations import (
     ARITHMETIC,
     VIEWS,
     Atom,
+    computable_from,
     descendants,
     free_variables,
     is_product,
@@ -77,12 +78,9 @@ def _join(early: PhaseCode, late: PhaseCode, link: Link, recompute: bool) -> tup
 
 def _with_arithmetic(equations: list[JaxprEqn], repeated: list[JaxprEqn], at_hand: set[Var]) -> list[JaxprEqn]:
     """Adds the arithmetic whose operands are at hand anyway, so the stash can only shrink. A GELU's goes by half."""
-    chosen, at_hand = set(map(id, repeated)), set(at_hand)
-    for equation in equations:
-        cheap = id(equation) in chosen or equation.primitive.name in ARITHMETIC
-        if cheap and at_hand.issuperset(variables(equation.invars)):
-            chosen.add(id(equation))
-            at_hand.update(equation.outvars)
+    chosen = set(map(id, repeated))
+    cheap = (equation for equation in equations if id(equation) in chosen or equation.primitive.name in ARITHMETIC)
+    chosen.update(map(id, computable_from(cheap, at_hand)))
     return [equation for equation in equations if id(equation) in chosen]
 
 

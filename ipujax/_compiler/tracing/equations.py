@@ -153,6 +153,16 @@ def descendants(equations: Iterable[JaxprEqn], roots: Collection[Var]) -> set[Va
     return reached
 
 
+def computable_from(equations: Iterable[JaxprEqn], at_hand: Iterable[Var]) -> list[JaxprEqn]:
+    """Those whose operands are at hand, or are made by others of them."""
+    known, found = set(at_hand), []
+    for equation in equations:
+        if known.issuperset(variables(equation.invars)):
+            found.append(equation)
+            known.update(equation.outvars)
+    return found
+
+
 class ScanOperands(NamedTuple, Generic[T]):
     constants: list[T]
     carry: list[T]
