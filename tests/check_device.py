@@ -4,6 +4,7 @@ Each check has a process of its own, so that a crash or a hang ends only that on
 """
 
 import argparse
+import math
 import os
 import platform
 import subprocess
@@ -14,7 +15,8 @@ from pathlib import Path
 
 CHECKS = ("devices", "one_device", "all_devices", "precision", "transfers", "resuming")
 CHECKS += ("memory_in_lock_step", "memory_under_mpmd", "offloading", "streaming", "main_job")
-MOST_SECONDS, MOST_FOR_ONE = 570, 240
+MOST_FOR_ONE = 240  # seconds
+MOST_FOR_ALL = {"gpu": 570, "cpu": math.inf}  # a GPU may be rented by the minute, and a slow CPU is no failure
 TESTS = Path(__file__).resolve().parent
 
 
@@ -45,7 +47,7 @@ def main():
     print(f"ipujax's device check: {system}, {versions}")
     for name in (CHECKS[0], *args.only):
         began = time.monotonic()
-        passed, said = run_check(name, args.device, min(MOST_FOR_ONE, start + MOST_SECONDS - began))
+        passed, said = run_check(name, args.device, min(MOST_FOR_ONE, start + MOST_FOR_ALL[args.device] - began))
         print(f"{'ok' if passed else 'FAILED':6} {name:19} {time.monotonic() - began:3.0f} s  {said}", flush=True)
         failed += [] if passed else [name]
         if CHECKS[0] in failed:

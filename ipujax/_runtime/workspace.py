@@ -13,8 +13,11 @@ from ipujax._compiler.phases.in_place import InPlace, Total
 from ipujax._compiler.phases.streaming import streaming
 from ipujax._compiler.phases.terms import find_terms
 from ipujax._compiler.program import PhaseCode
+from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.traced import Role
 from ipujax._compiler.tracing.equations import Rule, Values, read, run
+from ipujax._compiler.tracing.meshes import constrain, is_constraint
+from ipujax._compiler.tracing.walk import replacing
 from ipujax._runtime.micro_batches import MicroBatching, Resident, Residents
 from ipujax.schedules._tasks import Link, Phase, label_of
 
@@ -33,10 +36,7 @@ class Workspace:
         batch: What `rows` takes the micro-batch's rows from.
         micro_batch: Its number among the replica's.
         links: The stashes and messages that it is given, and those that it makes.
-        may_use_kernels: Whether it runs on a CPU, and is not split over a stage mesh.
     """
-
-    may_use_kernels = False
 
     def __init__(
         self,
@@ -48,6 +48,7 @@ class Workspace:
     ) -> None:
         self.batching, self.residents, self.links = batching, residents, links
         self.batch, self.micro_batch = batch, micro_batch
+        self._may_use_kernels = False
 
     def resident(self, resident: Resident) -> jax.Array:
         return self.residents[resident]
@@ -68,7 +69,7 @@ class Workspace:
         """Runs the equations. It returns the positions of any gradients that it has added on the way."""
         code = self.batching.program.phases[phase]
         equations, terms = find_terms(code.equations, code.outputs, code.gradients)
-        in_place, begun = InPlace(equations, apply, self.may_use_kernels, {}), set[int]()
+        in_place, begun = InPlace(equations, apply, self._may_use_kernels, {}), set[int]()
         totals = {total.position: total for total in self.batching.totals_of(phase)}
 
         def adder(total: Resident) -> Merge:
@@ -98,14 +99,16 @@ class Workspace:
     def after(self, equation: JaxprEqn, values: Values, totals: Collection[Resident]) -> None:
         """Likewise, with the totals that the equation has added to."""
 
-    def run(self, phases: Iterable[Phase], on_device: Callable[[Rule], Rule]) -> None:
-        """`on_device` adapts the rule that computes each equation, as `running_on` does."""
+    def run(self, phases: Iterable[Phase], platform: str, axes: Collection[str] = ()) -> None:
+        """`axes` are those of the stage mesh that splits the phases, if there is one."""
+        self._may_use_kernels = platform == "cpu" and not axes
         for phase in phases:
             code = self.batching.program.phases[phase]
             batch = {var: partial(self.rows, i) for var, (role, i) in code.inputs.items() if role is Role.BATCH}
             with jax.named_scope(label_of([phase])):
                 values = self.fetch(phase)
-                added = self.compute(phase, values, on_device(streaming(batch, self.batch, code.equations)))
+                rule = running_on(platform, streaming(batch, self.batch, code.equations), is_split=bool(axes))
+                added = self.compute(phase, values, _constraining(axes, rule) if axes else rule)
                 self.links |= {link: read(values, atoms) for link, atoms in code.stores.items()}
                 self.tally(phase, values, added)
 
@@ -144,6 +147,10 @@ class Workspace:
         """How this micro-batch's gradient joins that total. It is linear in both."""
         seen = self.batching.seen_by[total]
         return partial(self.batching.add, seen, seen=self.residents[seen], weight=_weight_of(code, values))
+
+
+def _constraining(axes: Collection[str], otherwise: Rule) -> Rule:
+    return replacing(is_constraint, lambda: lambda mark, operands: constrain(mark, operands[0], axes), otherwise)
 
 
 def _add_further_term(add: Merge, total: jax.Array, term: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from ipujax._compiler.kernels.library import Kernels
-from ipujax._compiler.tracing.equations import shape_of
+from ipujax._compiler.tracing.equations import has_algorithm, shape_of
 from ipujax._compiler.tracing.layer import Layer
 from ipujax._compiler.tracing.row_products import as_matrices, as_row_product, contracts_rows
 
@@ -30,8 +30,7 @@ def fits_gradient_kernel(equation: JaxprEqn) -> bool:
 
 def _is_plain_float32(equation: JaxprEqn) -> bool:
     arrays = map(shape_of, (*equation.invars, *equation.outvars))
-    has_algorithm = not isinstance(equation.params["precision"], tuple | None)
-    return all(array.dtype == jnp.float32 and array.size for array in arrays) and not has_algorithm
+    return all(array.dtype == jnp.float32 and array.size for array in arrays) and not has_algorithm(equation)
 
 
 def multiply_by_kernel(kernels: Kernels, equation: JaxprEqn, x: jax.Array, weight: Layer) -> jax.Array:

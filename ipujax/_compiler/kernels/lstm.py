@@ -6,7 +6,7 @@ from jax.extend.core import JaxprEqn
 
 from ipujax._compiler.fusible import fusible_p
 from ipujax._compiler.kernels.library import Kernels
-from ipujax._compiler.tracing.equations import is_product, nested, shape_of
+from ipujax._compiler.tracing.equations import has_algorithm, is_product, nested, shape_of
 
 
 def fits_lstm_kernel(equation: JaxprEqn) -> bool:
@@ -15,8 +15,7 @@ def fits_lstm_kernel(equation: JaxprEqn) -> bool:
         return False
     products = list(filter(is_product, nested(equation)))
     arrays = [*equation.invars, *(atom for product in products for atom in product.invars)]
-    has_algorithm = any(not isinstance(product.params["precision"], tuple | None) for product in products)
-    return all(shape_of(atom).dtype == jnp.float32 for atom in arrays) and not has_algorithm
+    return all(shape_of(atom).dtype == jnp.float32 for atom in arrays) and not any(map(has_algorithm, products))
 
 
 def run_lstm_kernel(kernels: Kernels, equation: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:

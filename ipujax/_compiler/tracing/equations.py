@@ -117,6 +117,11 @@ def is_product(equation: JaxprEqn) -> bool:
     return equation.primitive.name in PRODUCTS
 
 
+def has_algorithm(product: JaxprEqn) -> bool:
+    """Whether its precision names a dot algorithm, which only XLA knows how to follow."""
+    return not isinstance(product.params["precision"], tuple | None)
+
+
 def reduces_to_scalar(equation: JaxprEqn) -> bool:
     inputs, outputs = ([shape_of(atom).size for atom in atoms] for atoms in (equation.invars, equation.outvars))
     return outputs == [1] and max(inputs, default=0) > 1

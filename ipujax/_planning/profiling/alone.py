@@ -9,7 +9,6 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.traced import of_role
 from ipujax._planning.profiling.updates import TimedUpdate, median_run
 from ipujax._planning.reports.bars import Activity, Bar
@@ -99,8 +98,7 @@ def _time_phase(
 ) -> tuple[float, Links]:
     def task(tallies: Residents, reads: Residents, rows: chex.ArrayTree, loads: Links) -> tuple[Residents, Links]:
         workspace = Workspace(executor.batching, tallies | reads, rows, 0, dict(loads))
-        workspace.may_use_kernels = device.platform == "cpu"
-        workspace.run([phase], partial(running_on, device.platform))
+        workspace.run([phase], device.platform)
         made = {link: values for link, values in workspace.links.items() if link not in loads}
         return {own: workspace.residents[own] for own in tallies}, made
 

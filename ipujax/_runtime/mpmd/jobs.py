@@ -8,11 +8,8 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipujax._compiler.program import constant_bytes
-from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.traced import Role
 from ipujax._compiler.tracing.equations import Atom, Rule, Values, is_product, read, shape_of, variables
-from ipujax._compiler.tracing.meshes import constrain, is_constraint
-from ipujax._compiler.tracing.walk import replacing
 from ipujax._runtime.devices import REPLICA
 from ipujax._runtime.executable import Options
 from ipujax._runtime.micro_batches import MicroBatching, Resident
@@ -80,17 +77,9 @@ class JobProgram:
             links[link] = [as_typed(next(given), shape_of(var)) for var in codes[link.target].loads[link]]
         rows = {position: next(given) for position in self.rows}
         workspace = _InOrder(self._batching, residents, rows, next(given, 0), links)
-        workspace.may_use_kernels = self._platform == "cpu" and not self._submeshes.stage_mesh
-        workspace.run(self._phases, self._on_device)
+        workspace.run(self._phases, self._platform, self._submeshes.stage_mesh)
         stored = (pair for link, own in self.stores.items() for pair in zip(links[link], own, strict=True))
         return [*(residents[key] for key in self.changes), *(as_plain(x, to.stored.dtype) for x, to in stored)]
-
-    def _on_device(self, otherwise: Rule) -> Rule:
-        axes = self._submeshes.stage_mesh
-        rule = running_on(self._platform, otherwise, is_split=bool(axes))
-        if not axes:
-            return rule
-        return replacing(is_constraint, lambda: lambda mark, operands: constrain(mark, operands[0], axes), rule)
 
 
 def _on_submesh(

@@ -19,7 +19,6 @@ from jax.sharding import PartitionSpec as P
 
 from ipujax._compiler.phases.in_place import adds_layer_by_layer
 from ipujax._compiler.program import StagedProgram
-from ipujax._compiler.rewrites.cpu import running_on
 from ipujax._compiler.traced import Role
 from ipujax._compiler.tracing.equations import shape_of
 from ipujax._runtime.devices import REPLICA, STAGE
@@ -123,8 +122,7 @@ class Pipeline:
             links = {link: self.links.load(waiting, link, micro_batch) for link in loads if link.source not in phases}
             buffers: Buffers = {Role.WEIGHT: weights, Role.FROZEN: frozen, Tally.TOTAL: carry.totals}
             workspace = _Packed(self, buffers, batch, residents | carry.tallies, micro_batch, dict(links))
-            workspace.may_use_kernels = platform == "cpu"
-            workspace.run(phases, partial(running_on, platform))
+            workspace.run(phases, platform)
             for link, values in workspace.links.items():
                 if link.target not in phases:
                     waiting = self.links.store(waiting, link, micro_batch, values)
