@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ipujax._planning.reports.display import Displayable, Stacked, Table, abbreviated, in_bytes
+from ipujax._planning.reports.display import Displayable, Stacked, Table, Words, abbreviated, in_bytes
 from ipujax._planning.reports.memory import Memory
 from ipujax._planning.reports.timeline import Timeline
 from ipujax._util.names import parent_of
@@ -110,7 +110,7 @@ class Plan(Stacked):
         self.executor, self.peak_bytes = executor, memory.peak_bytes
 
     def _parts(self) -> list[Displayable]:
-        return [self.stages, self.memory, self.timeline]
+        return [self.stages, self.memory, self.timeline, Words("Executor", self.executor)]
 
 
 def _path_and_band(name: str) -> tuple[str, str]:
