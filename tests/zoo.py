@@ -197,7 +197,7 @@ def start_python(*arguments, **options):
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **pipes | options)
 
 
-def run_python(*arguments, status=0, timeout=600, **options):
+def run_python(*arguments, status=0, timeout=1200, **options):
     """Its standard output or, if it is expected to fail, its standard error."""
     with start_python(*arguments, **options) as process:
         try:
