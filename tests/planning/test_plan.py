@@ -166,7 +166,7 @@ def test_names_stay_plain_text_everywhere(tmp_path):
     name = "<b>$x_$&[red]"
     plan = Trainer({name: jnp.ones(2)}, lambda p, x: (p[name] * x).sum(), SGD).plan(np.ones((1, 2)))
     assert name in str(plan)
-    assert str(plan).split()[-2:] == ["Executor", "spmd"]
+    assert str(plan).split()[-2:] == ["Executor", plan.executor]
     assert name in "".join(ElementTree.fromstring(f"<p>{plan.stages._repr_html_()}</p>").itertext())
     assert "<img" in plan._repr_html_()
     for part, file in ((plan, "a.png"), (plan.stages, "b.svg"), (plan.memory, "c.png"), (plan.timeline, "d.svg")):
