@@ -76,7 +76,7 @@ class _Replay(Workspace):
         self._watcher, self._m, self._watched = watcher, m, list[jax.Array]()
 
     def first_fault(self, phases: Sequence[Phase]) -> Fault | None:
-        self.run(phases, lambda rule: rule)
+        self.run(phases, platform=None)
         return first_fault(self._watched)
 
     def compute(self, phase: Phase, values: Values, apply: Rule) -> Collection[int]:

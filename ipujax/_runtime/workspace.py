@@ -99,8 +99,8 @@ class Workspace:
     def after(self, equation: JaxprEqn, values: Values, totals: Collection[Resident]) -> None:
         """Likewise, with the totals that the equation has added to."""
 
-    def run(self, phases: Iterable[Phase], platform: str, axes: Collection[str] = ()) -> None:
-        """`axes` are those of the stage mesh that splits the phases, if there is one."""
+    def run(self, phases: Iterable[Phase], platform: str | None, axes: Collection[str] = ()) -> None:
+        """With no `platform`, every operation runs as written. `axes` are those of any stage mesh."""
         self._may_use_kernels = platform == "cpu" and not axes
         for phase in phases:
             code = self.batching.program.phases[phase]

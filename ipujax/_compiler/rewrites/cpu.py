@@ -17,7 +17,7 @@ from ipujax._compiler.tracing.layer import Layer
 from ipujax._compiler.tracing.walk import replacing
 
 
-def running_on(platform: str, otherwise: Rule, *, is_split: bool = False) -> Rule:
+def running_on(platform: str | None, otherwise: Rule, *, is_split: bool = False) -> Rule:
     """The rule by which an executor runs a phase. It comes last, so plans and traps never see a kernel.
 
     Args:
